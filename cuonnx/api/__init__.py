@@ -1,0 +1,1 @@
+"""The surface that programs written for onnxruntime expect."""

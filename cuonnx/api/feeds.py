@@ -1,0 +1,109 @@
+"""Checks feeds and names against a model, and turns feeds into NumPy or CuPy arrays."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from cuonnx.api.providers import find_gpus
+from cuonnx.errors import InvalidArgument, MissingInput
+from cuonnx.frontend.model import Declaration, Graph
+from cuonnx.ir.dtypes import BOOL, INTEGERS, STRING, Array
+from cuonnx.runtime.device import Device
+
+_DLPACK_HOST = (1, 3)  # ordinary and pinned memory
+
+
+class Feeds:
+    def __init__(self, graph: Graph, device: Device | None) -> None:
+        self._inputs = {declared.name: declared for declared in graph.inputs}
+        self._required = self._inputs.keys() - graph.initializers.keys()
+        self._device = device
+
+    def __call__(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """The feeds, in the order of the model's inputs."""
+        if not isinstance(given, Mapping):
+            raise InvalidArgument(f"the feeds must be a dict, not {type(given).__name__}")
+        if not self._required <= given.keys() <= self._inputs.keys():
+            check_names("input", given, self._inputs)
+            missing = [name for name in self._inputs if name in self._required and name not in given]
+            raise MissingInput(f"required inputs {missing} are missing from the feeds {list(given)}")
+        return {
+            name: self._checked(declared, given[name])
+            for name, declared in self._inputs.items()
+            if name in given
+        }
+
+    def _checked(self, declared: Declaration, value: Any) -> Array:
+        array = self._array(declared, value)
+        if array.dtype != declared.dtype and declared.dtype is not None:
+            raise InvalidArgument(
+                f"input {declared.name!r} is {array.dtype}, but the model expects "
+                f"{'strings' if declared.dtype == STRING else declared.dtype} ({declared.type})"
+            )
+        if declared.shape is not None and not _fits(array.shape, declared.shape):
+            raise InvalidArgument(
+                f"input {declared.name!r} has the shape {list(array.shape)}, "
+                f"but the model expects {list(declared.shape)}"
+            )
+        return array
+
+    def _array(self, declared: Declaration, value: Any) -> Array:
+        if self._device and self._device.owns(value):
+            return value
+        if isinstance(value, np.ndarray | np.generic):
+            array = np.asarray(value)
+            if array.dtype.kind in "US":
+                return array.astype(str).astype(STRING)
+            return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+        try:
+            if hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] in _DLPACK_HOST:
+                return np.from_dlpack(value)
+            if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+                return self._foreign(value)
+            return _from_numbers(value, declared)
+        except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
+            raise InvalidArgument(f"input {declared.name!r} cannot be read: {error}") from None
+
+    def _foreign(self, value: Any) -> Array:
+        """Another library's GPU array. Either protocol orders it with the current stream."""
+        if not find_gpus()[0]:
+            raise ValueError(f"it is on a GPU, which cuonnx cannot use: {find_gpus()[1]}")
+        import cupy
+
+        array = cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+        return array if self._device else array.get()
+
+
+def check_names(kind: str, names: Collection[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name), known, 1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {list(known)}"
+            raise InvalidArgument(f"the model has no {kind} {name!r}; {advice}")
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:
+    if len(shape) != len(declared):
+        return False
+    for size, expected in zip(shape, declared, strict=True):
+        if size != expected and isinstance(expected, int):
+            return False
+    return True
+
+
+def _from_numbers(value: Any, declared: Declaration) -> Array:
+    """Nested lists take the declared type, unless that would change a value."""
+    array, dtype = np.asarray(value), declared.dtype
+    if dtype is None or array.dtype == dtype:
+        return array
+    if array.size and (array.dtype.kind == "O" or (array.dtype.kind in "US") != (dtype == STRING)):
+        raise ValueError(f"its elements are not of the type {declared.type}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    if (dtype in INTEGERS or dtype == BOOL) and not np.array_equal(converted, array):
+        raise ValueError(f"it holds values that {dtype} cannot")
+    return converted

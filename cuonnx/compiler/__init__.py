@@ -1,0 +1,23 @@
+"""From a segment to stages, and from a stage to a Plan, by pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cuonnx.compiler import attention, matmuls, operands, reductions
+from cuonnx.compiler.calls import Target
+from cuonnx.compiler.plan import Plan, make_plan
+from cuonnx.ir.graph import rewrite
+from cuonnx.ir.program import freeze
+from cuonnx.ir.tensor import Tensor
+
+__all__ = ["Plan", "Target", "compile_plan"]
+
+
+def compile_plan(outputs: Sequence[Tensor], target: Target) -> Plan:
+    outputs = rewrite(outputs, lambda x, uses: attention.fuse(x, uses, target))
+    outputs = rewrite(outputs, lambda x, uses: matmuls.lower(x) or matmuls.fuse(x, uses, target))
+    outputs = matmuls.merge_siblings(outputs)
+    outputs = rewrite(outputs, lambda x, uses: reductions.split(x) or operands.lay_out(x))
+    outputs = [operands.contiguous(x) for x in outputs]
+    return make_plan(freeze(outputs, {}))

@@ -1,0 +1,55 @@
+"""The Calls that only the compiler makes, and what it must know of the GPU to make them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cuonnx.ir.dtypes import FLOAT32, HALVES, DType
+from cuonnx.ir.expr import Dim
+from cuonnx.ir.primitives import Call
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: int  # 90 for sm_90
+    tf32: bool
+
+    def is_coarse(self, dtype: DType) -> bool:
+        """Whether products in this type keep no more than 11 bits of their operands."""
+        return dtype in HALVES or (dtype == FLOAT32 and self.tf32 and self.architecture >= 80)
+
+
+@dataclass(frozen=True)
+class Linear(Call):
+    """`a @ b * alpha + bias`, then GELU in its tanh form. The bias is an optional third operand."""
+
+    alpha: float = 1.0
+    gelu: bool = False
+
+
+@dataclass(frozen=True)
+class Bias:
+    """Adds an operand to the scores."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Hides the scores where a boolean operand is false, or that lie past a diagonal."""
+
+    fill: float
+    adds: bool  # the fill is added to a hidden score, instead of replacing it
+    has_operand: bool
+    diagonal: Dim | None  # query q sees the keys up to q + diagonal
+
+
+@dataclass(frozen=True)
+class Attention(Call):
+    """`softmax(steps(q @ k.T * scale)) @ v`.
+
+    The operands are q, k and v as [batch, head, position, width], then those of the steps as
+    [batch, head, query, key]. The result is [batch, query, head, width], ready for the next layer.
+    """
+
+    scale: float
+    steps: tuple[Bias | Mask, ...]
+    zeroes_nan: bool  # a row whose softmax is NaN gives zeros

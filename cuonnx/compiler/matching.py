@@ -1,0 +1,39 @@
+"""Small tools for recognising patterns."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection
+
+from cuonnx.ir.graph import Uses
+from cuonnx.ir.primitives import Map
+from cuonnx.ir.tensor import Tensor
+
+
+def operands_of(x: Tensor, function: str) -> tuple[Tensor, ...]:
+    """The operands of `x` if it applies this scalar function, else none."""
+    return x.args if isinstance(x.op, Map) and x.op.function == function else ()
+
+
+def either_way(x: Tensor, function: str) -> list[tuple[Tensor, Tensor]]:
+    """The operands of a commutative function, in both orders."""
+    pair = operands_of(x, function)
+    return [(pair[0], pair[1]), (pair[1], pair[0])] if pair else []
+
+
+def scaled(x: Tensor) -> tuple[Tensor, float] | None:
+    """`y` and `factor`, if `x` is `y` times an ordinary constant."""
+    options = [(y, factor.scalar) for y, factor in either_way(x, "mul")]
+    if (pair := operands_of(x, "div")) and (divisor := pair[1].scalar):
+        options.append((pair[0], 1 / divisor))
+    for y, factor in options:
+        if factor and math.isfinite(factor) and 1e-12 < abs(factor) < 1e12 and y.shape == x.shape:
+            return y, factor
+    return None
+
+
+def is_private(inner: Collection[Tensor], root: Tensor, uses: Uses) -> bool:
+    """Whether nothing but `root` and they themselves use the `inner` tensors."""
+    inside = Counter(arg for x in {root, *inner} for arg in x.args)
+    return all(uses[x] <= inside[x] for x in inner)

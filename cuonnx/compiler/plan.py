@@ -1,0 +1,70 @@
+"""A Plan: the launches of a stage, in order, and where their tensors lie."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from cuonnx.compiler import memory
+from cuonnx.compiler.fusion import Fusion, fuse
+from cuonnx.ir import graph
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import DType
+from cuonnx.ir.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class CallLaunch:
+    root: Tensor
+    position: int
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [arg.base for arg in self.root.args]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [self.root]
+
+
+Launch: TypeAlias = Fusion | CallLaunch
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: Mapping[str | int, Tensor]
+    outputs: Sequence[Tensor]  # each is empty, or the whole of its base
+    setup: Sequence[Launch]  # run once, to prepare weights
+    launches: Sequence[Launch]  # run in every call
+    storage: Mapping[Tensor, DType]
+    slots: Sequence[Sequence[Tensor]]
+
+    def __str__(self) -> str:
+        lines = []
+        for launch in self.launches:
+            members = launch.members if isinstance(launch, Fusion) else [launch.root]
+            kind = "Kernel" if isinstance(launch, Fusion) else launch.root.op
+            origins = dict.fromkeys(x.origin for x in reversed(members))
+            lines.append(f"{kind} -> {launch.writes}  # {', '.join(origins)}")
+        return "\n".join(lines)
+
+
+def make_plan(outputs: Sequence[Tensor]) -> Plan:
+    filled = [x for x in outputs if x.size != 0]
+    order = graph.ordered(filled)
+    calls = [CallLaunch(x, n) for n, x in enumerate(order) if isinstance(x.op, p.Call)]
+    everything: list[Launch] = [*fuse(order, filled), *calls]
+    everything.sort(key=lambda launch: launch.position)
+    launches = [launch for launch in everything if not launch.root.static]
+    inputs = {x.op.key: x for x in order if isinstance(x.op, p.Input)}
+    storage = memory.storage_types(order, filled)
+    kept = list(dict.fromkeys([*inputs.values(), *(x.base for x in filled)]))
+    return Plan(
+        inputs=inputs,
+        outputs=outputs,
+        setup=[launch for launch in everything if launch.root.static],
+        launches=launches,
+        storage=storage,
+        slots=memory.assign_slots(launches, kept, storage),
+    )

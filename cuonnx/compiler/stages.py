@@ -1,0 +1,64 @@
+"""Cuts a segment into stages, so that what one tier cannot run falls to the next, alone."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cuonnx.ir import graph
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import ON_GPU
+from cuonnx.ir.program import freeze
+from cuonnx.ir.tensor import Tensor
+
+
+class Tier(enum.IntEnum):
+    COMPILED = 0
+    CUPY = 1
+    NUMPY = 2
+
+
+@dataclass(frozen=True)
+class Stage:
+    tier: Tier
+    outputs: Sequence[Tensor]
+    keys: Sequence[int]  # under which the outputs are kept; negative, unlike those of segments
+    reasons: Sequence[str]  # why it is not in the best tier
+
+
+def split(outputs: Sequence[Tensor], best: Tier) -> tuple[list[Stage], list[int]]:
+    """The stages in order, and the key of each output."""
+    # Views and leaves cost nothing, so each stage that uses one has its own.
+    order = graph.ordered(outputs)
+    place: dict[Tensor, tuple[int, Tier]] = {}
+    reasons = defaultdict(list)
+    for x in order:
+        if x.args and not isinstance(x.op, p.View):
+            tier, reason = _tier(x, best)
+            before = [place[arg.base] for arg in x.args if arg.base in place]
+            place[x] = (max((n + (other != tier) for n, other in before), default=0), tier)
+            if tier != best:
+                reasons[place[x]].append(f"{x.origin}: {reason}")
+
+    handed_on = [a.base for x in place for a in x.args if place.get(a.base, place[x]) != place[x]]
+    keys = {x: -n for n, x in enumerate(dict.fromkeys([*outputs, *handed_on]), 1)}
+    results = defaultdict(list)
+    for x in keys:
+        results[place.get(x.base, (0, _tier(x, best)[0]))].append(x)
+    stages = []
+    for at in sorted(results):
+        ready = {x: keys[x] for x in handed_on if place[x] != at}
+        own = freeze(results[at], ready) if ready else results[at]
+        stages.append(Stage(at[1], own, [keys[x] for x in results[at]], reasons[at]))
+    return stages, [keys[x] for x in outputs]
+
+
+def _tier(x: Tensor, best: Tier) -> tuple[Tier, str]:
+    for y in (x, *x.args):
+        if y.dtype not in ON_GPU:
+            return Tier.NUMPY, f"the GPU has no {'string' if y.dtype.hasobject else y.dtype} type"
+    if isinstance(x.op, p.Call) and not isinstance(x.op, p.MatMul):
+        return max(best, Tier.CUPY), "it has no kernel of its own"
+    return best, ""

@@ -1,0 +1,62 @@
+"""A loaded model: plain, immutable data with no protobuf left in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cuonnx.ir.dtypes import Array, DType
+from cuonnx.ops import Operator
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a graph says of one of its inputs or outputs."""
+
+    name: str
+    type: str  # such as "tensor(float)"
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    label: str  # for messages
+    operator: Operator
+    inputs: tuple[str, ...]  # "" stands for one left out
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """Its inputs, and the outer values that its subgraphs use."""
+        subgraphs = [value for value in self.attributes.values() if isinstance(value, Graph)]
+        return (*filter(None, self.inputs), *(name for g in subgraphs for name in g.outer_values))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Declaration, ...]
+    outputs: tuple[Declaration, ...]
+    initializers: Mapping[str, Array]
+    nodes: tuple[Node, ...]  # each after those that it reads from
+
+    @cached_property
+    def outer_values(self) -> tuple[str, ...]:
+        """The names that it uses without defining them."""
+        own = {*self.initializers, *(declared.name for declared in self.inputs)}
+        own.update(name for node in self.nodes for name in node.outputs)
+        used = [name for node in self.nodes for name in node.reads]
+        used += [declared.name for declared in self.outputs]
+        return tuple(name for name in dict.fromkeys(used) if name not in own)
+
+    def nodes_for(self, outputs: Iterable[str]) -> list[Node]:
+        """The nodes that `outputs` depend on, in order."""
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+                nodes.append(node)
+        return nodes[::-1]

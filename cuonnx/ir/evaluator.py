@@ -1,0 +1,92 @@
+"""Runs a graph call by call, on NumPy or on CuPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir import graph
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import Array, computed, rounded
+from cuonnx.ir.expr import Dim
+from cuonnx.ir.sizes import compile_sizes
+from cuonnx.ir.tensor import Tensor
+
+
+class Constants:
+    """The values of static tensors in one array module, computed once for a whole session."""
+
+    def __init__(self, xp: ModuleType) -> None:
+        self.xp = xp
+        self._numbering = graph.Numbering()
+        self._values: dict[int, Array] = {}
+
+    def values(self, wanted: Sequence[Tensor]) -> dict[Tensor, Array]:
+        numbers = self._numbering.of(wanted)
+        for target in wanted:
+            made: dict[Tensor, Array] = {}
+            for x in graph.ordered([target], stop=lambda x: numbers[x] in self._values):
+                args = [made[a] if a in made else self._values[numbers[a]] for a in x.args]
+                made[x] = _evaluate(self.xp, x, x.op, tuple(map(int, x.shape)), args)
+                if x is target or isinstance(x.op, p.Constant):
+                    self._values[numbers[x]] = made[x]
+        return {x: self._values[numbers[x]] for x in wanted}
+
+
+class Evaluator:
+    def __init__(self, outputs: Sequence[Tensor], symbol_count: int, constants: Constants) -> None:
+        self._xp = constants.xp
+        self._outputs = outputs
+        self._order = graph.ordered(outputs, stop=lambda x: x.static)
+        self.inputs = [x.op.key for x in self._order if isinstance(x.op, p.Input)]
+
+        used = graph.count_uses(self._order, outputs)
+        with np.errstate(all="ignore"):
+            self._static = constants.values([x for x in used if x.static])
+        self._last_user = {arg: x for x in self._order for arg in x.args if arg not in outputs}
+
+        self._sizes: dict[Dim, None] = {}
+        for x in self._order:
+            self._sizes.update(dict.fromkeys(x.shape))
+            x.op.with_sizes(lambda size: self._sizes.setdefault(size) or size)
+        self._evaluate_sizes = compile_sizes(self._sizes, symbol_count)
+
+    def __call__(self, inputs: Mapping[str | int, Array], sizes: Sequence[int]) -> list[Array]:
+        """Fresh arrays for the outputs."""
+        xp, values = self._xp, dict(self._static)
+        size = dict(zip(self._sizes, self._evaluate_sizes(*sizes), strict=True)).__getitem__
+        with np.errstate(all="ignore"):
+            for x in self._order:
+                if isinstance(x.op, p.Input):
+                    values[x] = inputs[x.op.key].astype(computed(x.dtype), copy=False)
+                    continue
+                args = [values[arg] for arg in x.args]
+                values[x] = _evaluate(xp, x, x.op.with_sizes(size), (*map(size, x.shape),), args)
+                for arg in x.args:
+                    if self._last_user.get(arg) is x:
+                        values.pop(arg, None)
+            return [values[x].astype(x.dtype, order="C") for x in self._outputs]
+
+
+def _evaluate(
+    xp: ModuleType, x: Tensor, op: p.Primitive, shape: p.Extents, args: list[Array]
+) -> Array:
+    if isinstance(op, p.Call):
+        args = [
+            array if _is_exact(arg) else rounded(array, arg.dtype)
+            for array, arg in zip(args, x.args, strict=True)
+        ]
+    try:
+        result = op.evaluate(xp, shape, *args)
+    except (InvalidArgument, ValueError) as error:
+        raise InvalidArgument(f"{x.origin}: {error}") from None
+    return xp.asarray(result).astype(computed(x.dtype), copy=False)
+
+
+def _is_exact(x: Tensor) -> bool:
+    """Whether the value of `x` is known to have no more precision than its type."""
+    op = x.base.op
+    return isinstance(op, p.Input) or (isinstance(op, p.Constant) and op.array.dtype == x.dtype)

@@ -1,0 +1,103 @@
+"""Functions on lazy tensors, beyond the methods of Tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import INT64, INTEGERS
+from cuonnx.ir.expr import Dim, product
+from cuonnx.ir.sizes import is_one
+from cuonnx.ir.tensor import Axes, Tensor, align, apply, broadcast_shapes, full, make, put
+
+_MOST_PIECES = 16  # of one Concat, each of which becomes a parameter of a kernel
+
+erf = partial(apply, "erf")
+exp = partial(apply, "exp")
+expm1 = partial(apply, "expm1")
+isnan = partial(apply, "isnan")
+log = partial(apply, "log")
+log1p = partial(apply, "log1p")
+maximum = partial(apply, "max")
+minimum = partial(apply, "min")
+sqrt = partial(apply, "sqrt")
+tanh = partial(apply, "tanh")
+where = partial(apply, "where")
+
+
+def softmax(x: Tensor, axes: Axes) -> Tensor:
+    e = exp(x - x.max(axes))
+    return e / e.sum(axes)
+
+
+def iota(length: Dim, axis: int = 0, rank: int = 1) -> Tensor:
+    """0, 1, 2 and so on along one axis of a tensor whose other axes have size 1."""
+    return make(p.Iota(), [], (length,), INT64).reshaped(put((1,) * rank, axis, length))
+
+
+def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    first = pieces[0]
+    axis = first.axis(axis)
+    for piece in pieces:
+        if piece.dtype != first.dtype or put(piece.shape, axis, 0) != put(first.shape, axis, 0):
+            raise InvalidArgument(f"cannot join {first} and {piece} along axis {axis}")
+    pieces = [piece for piece in pieces if piece.shape[axis] != 0] or [first]
+    if len(pieces) > _MOST_PIECES:
+        half = len(pieces) // 2
+        pieces = [concat(pieces[:half], axis), concat(pieces[half:], axis)]
+    if len(pieces) == 1:
+        return pieces[0]
+    shape = put(first.shape, axis, sum(piece.shape[axis] for piece in pieces))
+    return make(p.Concat(axis), pieces, shape, first.dtype)
+
+
+def gather(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """`source[*indices]`. A negative index counts from the end; one out of range is an error."""
+    if any(index.dtype not in INTEGERS for index in indices):
+        raise InvalidArgument("indices must be integers")
+    shape, compact, least = align([index.cast(INT64) for index in indices])
+    kept = source.shape[len(indices) :]
+    if 0 in shape + kept:
+        return full(shape + kept, 0, source.dtype)
+    if 0 in source.shape:
+        raise InvalidArgument(p.BAD_INDEX)
+    return make(p.Gather(), [source, *compact], least + kept, source.dtype).broadcast(shape + kept)
+
+
+def take(source: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`source` with one axis replaced by those of `indices`."""
+    axis = source.axis(axis)
+    if (index := indices.scalar) is not None and indices.rank == 0 and indices.dtype in INTEGERS:
+        size = source.shape[axis]
+        if not -size <= int(index) < size:
+            raise InvalidArgument(p.BAD_INDEX)
+        return source.slice(axis, int(index) + (size if index < 0 else 0), 1).squeeze(axis)
+    others = [n for n in range(source.rank) if n != axis]
+    picked = gather(source.permute([axis, *others]), [indices])
+    new, before = indices.rank, indices.rank + axis
+    return picked.permute([*range(new, before), *range(new), *range(before, picked.rank)])
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's matmul. Against a single matrix, the batch axes of `a` become more rows."""
+    if a.rank == 0 or b.rank == 0 or a.dtype != b.dtype:
+        raise InvalidArgument(f"cannot multiply {a} by {b}")
+    if a.rank == 1:
+        return matmul(a.unsqueeze(0), b).squeeze(-min(b.rank, 2))
+    if b.rank == 1:
+        return matmul(a, b.unsqueeze(1)).squeeze(-1)
+    (rows, inner), (other_inner, columns) = a.shape[-2:], b.shape[-2:]
+    if inner != other_inner:
+        raise InvalidArgument(f"cannot multiply {a} by {b}")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, rows, columns)
+    if inner == 0:
+        return full(shape, 0, a.dtype)
+    if b.rank == 2 or (b.static and all(map(is_one, b.shape[:-2]))):
+        rows = product(a.shape[:-1])
+        flat = [a.reshaped((rows, inner)), b.reshaped((inner, columns))]
+        return make(p.MatMul(), flat, (rows, columns), a.dtype).reshaped(shape)
+    operands = [x.broadcast((*batch, *x.shape[-2:])) for x in (a, b)]
+    return make(p.MatMul(), operands, shape, a.dtype)

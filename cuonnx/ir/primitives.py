@@ -1,0 +1,201 @@
+"""The primitives that every operator is written in, each with its meaning on arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import FLOAT64, INT64, INTEGERS, STRING, Array, DType, computed, rounded
+from cuonnx.ir.expr import Dim, Shape
+from cuonnx.ir.scalars import REDUCTIONS, SCALARS
+
+SMALL = 64  # tensors up to this many elements are worked out on the host, as the graph is walked
+BAD_INDEX = "an index is out of range"
+
+Extents: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Primitive:
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        """The result, whose shape is known already, computed with the array module `xp`."""
+        raise NotImplementedError(self)
+
+    def with_sizes(self, change: Callable[[Dim], Dim]) -> Self:
+        """This primitive with `change` applied to each size among its attributes."""
+        return self
+
+
+@dataclass(frozen=True)
+class Input(Primitive):
+    """A feed, by its name, or the result of earlier work in the same call, by its number."""
+
+    key: str | int
+
+
+@dataclass(frozen=True)
+class Constant(Primitive):
+    """Small constants are equal if their bits are; large ones only if they are one array."""
+
+    array: Array = field(compare=False, repr=False)
+    identity: object = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        small = self.array.size <= SMALL
+        bits = (self.array.dtype, self.array.tobytes()) if small else id(self.array)
+        object.__setattr__(self, "identity", bits)
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return xp.asarray(self.array)
+
+
+@dataclass(frozen=True)
+class Sizes(Primitive):
+    """A small integer tensor whose elements are symbolic."""
+
+    values: Shape
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return xp.array(self.values, INT64).reshape(shape)
+
+    def with_sizes(self, change: Callable[[Dim], Dim]) -> Self:
+        return replace(self, values=tuple(map(change, self.values)))
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return xp.arange(shape[0], dtype=INT64)
+
+
+@dataclass(frozen=True)
+class View(Primitive):
+    """Rearranges the elements of one tensor without looking at them."""
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return args[0].reshape(shape)
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    """Repeats axes whose size is the constant 1. The rank stays."""
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return xp.broadcast_to(args[0], shape)
+
+
+@dataclass(frozen=True)
+class Permute(View):
+    order: tuple[int, ...]
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return args[0].transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    starts: Shape
+    steps: tuple[int, ...]
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        strided = args[0][tuple(map(slice, self.starts, [None] * len(shape), self.steps))]
+        return strided[tuple(map(slice, shape))]
+
+    def with_sizes(self, change: Callable[[Dim], Dim]) -> Self:
+        return replace(self, starts=tuple(map(change, self.starts)))
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """A scalar function of operands of one rank, whose axes of constant size 1 broadcast."""
+
+    function: str
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return SCALARS[self.function].array(xp, *args)
+
+
+@dataclass(frozen=True)
+class Cast(Primitive):
+    source: DType
+    target: DType
+    rounds: bool  # a half-precision value on either side takes on its type's precision
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        x = rounded(args[0], self.source) if self.rounds else args[0]
+        if self.target == STRING:
+            return np.char.mod("%.8g" if x.dtype.kind == "f" else "%d", x).astype(STRING)
+        if self.source == STRING and self.target not in INTEGERS:
+            x = x.astype(FLOAT64)
+        elif x.dtype.kind == "f" and self.target in INTEGERS and self.target.itemsize < 8:
+            x = x.astype(INT64)  # so that a value out of range wraps, in every tier
+        x = x.astype(computed(self.target))
+        return rounded(x, self.target) if self.rounds else x
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """`source[i, j, ...]` for index tensors that broadcast like the operands of a Map."""
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        source, *indices = args
+        for index, size in zip(indices, source.shape, strict=False):
+            if ((index < -size) | (index >= size)).any():
+                raise InvalidArgument(BAD_INDEX)
+        return source[tuple(indices)]
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return xp.concatenate(args, self.axis)
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Combines the elements along `axes`, which stay with size 1."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return getattr(args[0], REDUCTIONS[self.function].method)(axis=self.axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Call(Primitive):
+    """Work with an implementation of its own. Half-precision operands are rounded for it."""
+
+
+@dataclass(frozen=True)
+class MatMul(Call):
+    """Operands have the same rank, at least 2, and the same batch axes."""
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return xp.matmul(*args)
+
+
+@dataclass(frozen=True)
+class CumSum(Call):
+    axis: int
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return args[0].cumsum(self.axis)
+
+
+@dataclass(frozen=True)
+class NonZero(Call):
+    """The coordinates of the true elements, one row for each axis."""
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return xp.stack(xp.nonzero(args[0]))

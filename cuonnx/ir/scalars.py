@@ -1,0 +1,77 @@
+"""The scalar functions that a Map or a Reduce can apply: one row for all three tiers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cuonnx.ir import special
+from cuonnx.ir.dtypes import Array, DType, limits
+from cuonnx.ir.expr import Dim
+
+
+@dataclass(frozen=True)
+class Scalar:
+    array: Callable[..., Array]  # takes the array module, then the operands
+    cuda: str  # a C expression; its helpers are in kernels/scalars.cuh
+    size: Callable[..., Any] | None = None  # the same on symbolic sizes
+    predicate: bool = False  # the result is boolean
+
+
+def _ufunc(name: str) -> Callable[..., Array]:
+    return lambda xp, *operands: getattr(xp, name)(*operands)
+
+
+def _divide_sizes(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        return 0
+    quotient = (a if a >= 0 else -a) // (b if b >= 0 else -b)
+    return quotient if (a >= 0) == (b >= 0) else -quotient
+
+
+_LIBM = {name: name for name in "exp log log1p expm1 sqrt sin cos tan sinh cosh tanh".split()}
+_LIBM |= {name: name for name in ("floor", "ceil", "rint")}
+_LIBM |= {f"a{name}": f"arc{name}" for name in "sin cos tan sinh cosh tanh".split()}
+
+SCALARS: dict[str, Scalar] = {
+    **{name: Scalar(_ufunc(numpy), name + "({0})") for name, numpy in _LIBM.items()},
+    "erf": Scalar(special.erf, "erf({0})"),
+    "copy": Scalar(lambda xp, x: x, "{0}"),
+    "neg": Scalar(_ufunc("negative"), "-{0}", operator.neg),
+    "abs": Scalar(_ufunc("abs"), "magnitude({0})", abs),
+    "add": Scalar(_ufunc("add"), "{0} + {1}", operator.add),
+    "sub": Scalar(_ufunc("subtract"), "{0} - {1}", operator.sub),
+    "mul": Scalar(_ufunc("multiply"), "{0} * {1}", operator.mul),
+    "div": Scalar(special.divide, "divide({0}, {1})", _divide_sizes),
+    "mod": Scalar(_ufunc("mod"), "floored_remainder({0}, {1})", lambda a, b: a % b if b else 0),
+    "fmod": Scalar(special.truncated_remainder, "truncated_remainder({0}, {1})"),
+    "pow": Scalar(special.power, "power({0}, {1})"),
+    "max": Scalar(_ufunc("maximum"), "greater_of({0}, {1})", max),
+    "min": Scalar(_ufunc("minimum"), "lesser_of({0}, {1})", min),
+    "where": Scalar(_ufunc("where"), "{0} ? {1} : {2}", lambda c, a, b: a if c else b),
+    "equal": Scalar(_ufunc("equal"), "{0} == {1}", operator.eq, predicate=True),
+    "less": Scalar(_ufunc("less"), "{0} < {1}", operator.lt, predicate=True),
+    "less_equal": Scalar(_ufunc("less_equal"), "{0} <= {1}", operator.le, predicate=True),
+    "isnan": Scalar(_ufunc("isnan"), "{0} != {0}", predicate=True),
+    "not": Scalar(_ufunc("logical_not"), "!{0}"),
+    "and": Scalar(_ufunc("bitwise_and"), "{0} & {1}"),
+    "or": Scalar(_ufunc("bitwise_or"), "{0} | {1}"),
+    "xor": Scalar(_ufunc("bitwise_xor"), "{0} ^ {1}"),
+}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    method: str  # of an array
+    identity: Callable[[DType], float]
+
+
+# Keyed by the scalar function that combines two values.
+REDUCTIONS: dict[str, Reduction] = {
+    "add": Reduction("sum", lambda dtype: 0),
+    "mul": Reduction("prod", lambda dtype: 1),
+    "max": Reduction("max", lambda dtype: limits(dtype)[0]),
+    "min": Reduction("min", lambda dtype: limits(dtype)[1]),
+}

@@ -1,0 +1,57 @@
+"""Array functions that NumPy lacks, or defines differently from ONNX."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+
+import numpy as np
+
+from cuonnx.ir.dtypes import FLOAT32, Array
+
+# erf(x) = tanh(x * P(x * x)), fitted on [0, 4] and good to 2e-7. At 5 it has reached 1.
+_ERF = (1.12837933, 0.102767849, -1.8861784e-4, -6.22651682e-4, 8.87052106e-5, -5.83818863e-6, 1.51240393e-7)
+_BLOCK = 1 << 15  # elements that stay in the cache for the whole polynomial
+
+
+def erf(xp: ModuleType, x: Array) -> Array:
+    if xp is not np:
+        return xp.ElementwiseKernel("T x", "T y", "y = erf(x)", "cuonnx_erf")(x)
+    if x.dtype != FLOAT32:
+        return np.frompyfunc(math.erf, 1, 1)(x)
+    flat = x.ravel()
+    result = np.empty_like(flat)
+    for start in range(0, flat.size, _BLOCK):
+        part = np.clip(flat[start : start + _BLOCK], -5, 5)
+        square = part * part
+        total = square * _ERF[-1]
+        for coefficient in _ERF[-2:0:-1]:
+            total += coefficient
+            total *= square
+        total += _ERF[0]
+        total *= part
+        np.tanh(total, out=result[start : start + _BLOCK])
+    return result.reshape(x.shape)
+
+
+def divide(xp: ModuleType, a: Array, b: Array) -> Array:
+    """Integers round toward zero, and give 0 for a divisor of 0."""
+    if a.dtype.kind == "f":
+        return a / b
+    quotient = a // b
+    inexact = (quotient * b != a) & ((a < 0) != (b < 0))
+    return xp.where(b == 0, b, quotient + inexact.astype(a.dtype))
+
+
+def truncated_remainder(xp: ModuleType, a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return xp.fmod(a, b)
+    return xp.where(b == 0, b, a - divide(xp, a, b) * b)
+
+
+def power(xp: ModuleType, base: Array, exponent: Array) -> Array:
+    """An integer to a negative power is truncated, like a quotient."""
+    if base.dtype.kind != "i":
+        return xp.power(base, exponent)
+    result = xp.power(base, abs(exponent))
+    return xp.where((exponent < 0) & (abs(base) != 1), 0, result)

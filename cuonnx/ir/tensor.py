@@ -1,0 +1,348 @@
+"""Lazy tensors: each is a primitive applied to other tensors, with a symbolic shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir import folding
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, Array, DType, computed
+from cuonnx.ir.expr import Dim, Expr, Shape, product
+from cuonnx.ir.scalars import REDUCTIONS, SCALARS
+from cuonnx.ir.sizes import identical, is_one, plain
+
+Operand: TypeAlias = "Tensor | float | Expr"
+Axes: TypeAlias = int | Iterable[int]
+
+
+class Tensor:
+    """A node of the graph. It compares by identity; `equals` is the elementwise test."""
+
+    __slots__ = ("args", "dtype", "op", "origin", "shape", "static")
+
+    def __init__(
+        self, op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType, origin: str = ""
+    ) -> None:
+        self.op = op
+        self.args = tuple(args)
+        self.shape = shape
+        self.dtype = dtype
+        self.origin = origin  # the ONNX node that it came from
+        self.static: bool = (  # it has the same value in every call
+            not isinstance(op, p.Input | p.Sizes)
+            and all(arg.static for arg in args)
+            and all(isinstance(size, int) for size in (*shape, *getattr(op, "starts", ())))
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def base(self) -> Tensor:
+        """The tensor beneath any views."""
+        x = self
+        while isinstance(x.op, p.View):
+            x = x.args[0]
+        return x
+
+    @property
+    def scalar(self) -> float | None:
+        """The one value that all elements have, if this is a view of a single constant."""
+        op = self.base.op
+        return op.array.item() if isinstance(op, p.Constant) and op.array.size == 1 else None
+
+    def axis(self, axis: int) -> int:
+        return normal_axis(axis, self.rank)
+
+    # Views
+
+    def reshape(self, shape: Iterable[Dim]) -> Tensor:
+        shape = tuple(shape)
+        if product(shape) != self.size:
+            raise InvalidArgument(f"cannot reshape {list(self.shape)} to {list(shape)}")
+        return self.reshaped(shape)
+
+    def reshaped(self, shape: Shape) -> Tensor:
+        """`reshape` for a shape that is known to fit."""
+        if identical(shape, self.shape):
+            return self
+        if isinstance(self.op, p.Reshape):
+            return self.args[0].reshaped(shape)
+        if isinstance(self.op, p.Broadcast) and identical(_no_ones(shape), _no_ones(self.shape)):
+            # Keep the broadcast outermost, where the next Map can leave it out.
+            pairs = zip(self.args[0].shape, self.shape, strict=True)
+            inner = iter(own for own, size in pairs if not is_one(size))
+            compact = tuple(1 if is_one(size) else next(inner) for size in shape)
+            return self.args[0].reshaped(compact).broadcast(shape)
+        return make(p.Reshape(), [self], shape, self.dtype)
+
+    def unsqueeze(self, axes: Axes) -> Tensor:
+        axes = [axes] if isinstance(axes, int) else list(axes)
+        rank = self.rank + len(axes)
+        new, old = normal_axes(axes, rank), iter(self.shape)
+        return self.reshaped(tuple(1 if axis in new else next(old) for axis in range(rank)))
+
+    def squeeze(self, axes: Axes) -> Tensor:
+        gone = normal_axes(axes, self.rank)
+        if any(self.shape[axis] != 1 for axis in gone):
+            raise InvalidArgument(f"cannot squeeze axes {list(gone)} of {list(self.shape)}")
+        return self.reshaped(tuple(n for axis, n in enumerate(self.shape) if axis not in gone))
+
+    def permute(self, order: Iterable[int]) -> Tensor:
+        order = tuple(order)
+        if sorted(order) != list(range(self.rank)):
+            raise InvalidArgument(f"{list(order)} is not an order of {self.rank} axes")
+        if order == tuple(range(self.rank)):
+            return self
+        if isinstance(self.op, p.Permute):
+            return self.args[0].permute(self.op.order[axis] for axis in order)
+        return make(p.Permute(order), [self], tuple(self.shape[axis] for axis in order), self.dtype)
+
+    @property
+    def transposed(self) -> Tensor:
+        """The last two axes swapped."""
+        return self.permute([*range(self.rank - 2), self.rank - 1, self.rank - 2])
+
+    def slice(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
+        """`length` elements along one axis, which must all exist."""
+        shape = put(self.shape, axis, length)
+        if step == 1 and identical(shape, self.shape):
+            return self
+        steps = tuple(step if n == axis else 1 for n in range(self.rank))
+        return make(p.Slice(put((0,) * self.rank, axis, start), steps), [self], shape, self.dtype)
+
+    def broadcast(self, shape: Iterable[Dim]) -> Tensor:
+        shape = tuple(shape)
+        if identical(shape, self.shape):
+            return self
+        compact = self.compact(shape)
+        if all(is_one(n) or not is_one(own) for own, n in zip(compact.shape, shape, strict=True)):
+            return compact
+        return make(p.Broadcast(), [compact], shape, self.dtype)
+
+    def compact(self, shape: Shape) -> Tensor:
+        """The least tensor of the rank of `shape` that broadcasts to what this one would."""
+        x = self.args[0] if isinstance(self.op, p.Broadcast) else self
+        if x.rank > len(shape):
+            raise InvalidArgument(f"cannot broadcast {list(self.shape)} to {list(shape)}")
+        sizes: list[Dim] = [1] * (len(shape) - x.rank)
+        for own, size in zip(x.shape, shape[len(sizes) :], strict=True):
+            if is_one(own) or own == size:
+                sizes.append(own)
+            elif own == 1:
+                sizes.append(1)
+            else:
+                raise InvalidArgument(f"cannot broadcast {list(self.shape)} to {list(shape)}")
+        return x.reshaped(tuple(sizes))
+
+    # Elementwise work
+
+    def cast(self, dtype: DType, *, rounds: bool = True) -> Tensor:
+        if dtype == self.dtype:
+            return self
+        x = self.compact(self.shape)
+        return make(p.Cast(x.dtype, dtype, rounds), [x], x.shape, dtype).broadcast(self.shape)
+
+    def equals(self, other: Operand) -> Tensor:
+        return apply("equal", self, other)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return apply("neg", self)
+
+    def __abs__(self) -> Tensor:
+        return apply("abs", self)
+
+    def __invert__(self) -> Tensor:
+        return apply("not", self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return apply("or", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return apply("less", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return apply("less_equal", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    # Reductions. They keep their axes, with size 1.
+
+    def reduce(self, function: str, axes: Axes) -> Tensor:
+        axes = tuple(n for n in normal_axes(axes, self.rank) if not is_one(self.shape[n]))
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
+        if 0 in self.shape:
+            return full(shape, REDUCTIONS[function].identity(self.dtype), self.dtype)
+        return make(p.Reduce(function, axes), [self], shape, self.dtype) if axes else self
+
+    def sum(self, axes: Axes) -> Tensor:
+        return self.reduce("add", axes)
+
+    def max(self, axes: Axes) -> Tensor:
+        return self.reduce("max", axes)
+
+    def min(self, axes: Axes) -> Tensor:
+        return self.reduce("min", axes)
+
+    def mean(self, axes: Axes) -> Tensor:
+        axes = normal_axes(axes, self.rank)
+        return self.sum(axes) / product(self.shape[axis] for axis in axes)
+
+
+def make(op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType) -> Tensor:
+    """A new tensor, folded if it can be.
+
+    An empty tensor is always a broadcast constant. So every other size in a Program is at
+    least 1, and no back end has to think of emptiness.
+    """
+    if 0 in shape:
+        zero = constant(np.zeros((1,) * len(shape), dtype))
+        return Tensor(p.Broadcast(), [zero], tuple(0 if n == 0 else n for n in shape), dtype)
+    shape = tuple(known if isinstance(known := plain(size), int) else size for size in shape)
+    if not isinstance(op, p.Input) and (folded := folding.fold(op, args, shape, dtype)):
+        return Tensor(folded, [], shape, dtype)
+    return Tensor(op, args, shape, dtype)
+
+
+def constant(array: Array, dtype: DType | None = None) -> Tensor:
+    """A known tensor. With a half-precision `dtype`, the array may hold float32."""
+    dtype = array.dtype if dtype is None else dtype
+    if array.size == 0:
+        return make(p.Constant(array), [], array.shape, dtype)
+    return Tensor(p.Constant(array), [], array.shape, dtype)
+
+
+def from_sizes(values: Sequence[Dim], shape: p.Extents, dtype: DType = INT64) -> Tensor:
+    op = folding.of_sizes(values, shape, dtype)
+    return constant(op.array) if isinstance(op, p.Constant) else Tensor(op, [], shape, dtype)
+
+
+def as_tensor(value: Operand, dtype: DType) -> Tensor:
+    """A number or a size as a scalar, without rounding it to half precision."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Expr):
+        return from_sizes([value], ()).cast(dtype, rounds=False)
+    return constant(np.array(value).astype(computed(dtype)), dtype)
+
+
+def full(shape: Iterable[Dim], value: Operand, dtype: DType) -> Tensor:
+    return as_tensor(value, dtype).broadcast(shape)
+
+
+def apply(function: str, *operands: Operand) -> Tensor:
+    """A scalar function, with NumPy's broadcasting. Repeated elements are computed once."""
+    typed = operands[1:] if function == "where" else operands
+    dtypes = {x.dtype for x in typed if isinstance(x, Tensor)}
+    if len(dtypes) != 1:
+        raise InvalidArgument(f"operands differ in type: {', '.join(sorted(map(str, dtypes)))}")
+    (dtype,) = dtypes
+    tensors = [as_tensor(x, dtype) for x in operands]
+    shape, args, least = align(tensors)
+    result = _shortcut(function, args) or make(
+        p.Map(function), args, least, BOOL if SCALARS[function].predicate else dtype
+    )
+    return result.broadcast(shape)
+
+
+def align(tensors: Sequence[Tensor]) -> tuple[Shape, list[Tensor], Shape]:
+    """The shape that `tensors` broadcast to, their compact forms, and the shape that those span."""
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    args = [x.compact(shape) for x in tensors]
+    least = (1 if all(is_one(x.shape[n]) for x in args) else size for n, size in enumerate(shape))
+    return shape, args, tuple(least)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            # Equality is asked first, so that a batch of 1 is not mistaken for a broadcast.
+            if is_one(result[axis]):
+                result[axis] = size
+            elif is_one(size) or size == result[axis] or size == 1:
+                continue
+            elif result[axis] == 1:
+                result[axis] = size
+            else:
+                listed = " and ".join(str(list(shape)) for shape in shapes)
+                raise InvalidArgument(f"cannot broadcast {listed}")
+    return tuple(result)
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidArgument(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normal_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+    given = [axes] if isinstance(axes, int) else list(axes)
+    unique = {normal_axis(axis, rank) for axis in given}
+    if len(unique) < len(given):
+        raise InvalidArgument(f"axes {given} name one axis twice")
+    return tuple(sorted(unique))
+
+
+def put(shape: Shape, axis: int, size: Dim) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _no_ones(shape: Shape) -> list[Dim]:
+    return [size for size in shape if not is_one(size)]
+
+
+def _shortcut(function: str, args: Sequence[Tensor]) -> Tensor | None:
+    """Exact identities that keep masks small: exporters begin them with `arange(n) >= 0`."""
+    match function, args:
+        case "less_equal", [zero, x] if zero.scalar == 0 and isinstance(x.base.op, p.Iota):
+            return as_tensor(True, BOOL)
+        case "and", [true, x] if true.scalar is True:
+            return x
+        case "and", [x, true] if true.scalar is True:
+            return x
+        case "add", [x, zero] if zero.scalar == 0 and x.dtype not in FLOATS:
+            return x
+        case "mul", [x, one] if one.scalar == 1:
+            return x
+    return None

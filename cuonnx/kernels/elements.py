@@ -1,0 +1,176 @@
+"""Writes the statements that compute one element of a fused tensor."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from typing import NamedTuple
+
+from cuonnx.compiler.fusion import Fusion, is_formula
+from cuonnx.ir import expr
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import BOOL, FLOATS, HALVES, INTEGERS, DType, computed
+from cuonnx.ir.expr import Dim, content, nonnegative, variable
+from cuonnx.ir.indexing import Index, broadcast_index, flatten, source_index
+from cuonnx.ir.scalars import SCALARS
+from cuonnx.ir.tensor import Tensor, put
+from cuonnx.kernels.source import C_TYPES, Scope, literal
+
+
+class Level(enum.IntEnum):
+    """How often a statement runs. Each is put in the outermost loop that it can be."""
+
+    ROW = 0
+    CHUNK = 1  # once for each run of neighbouring elements
+    LANE = 2  # once for each element of the run
+
+
+class Value(NamedTuple):
+    text: str
+    level: Level
+
+
+class Elements:
+    """With a number of `chunks`, values are kept in registers for later passes along the row."""
+
+    def __init__(self, fusion: Fusion, scope: Scope, lanes: int, chunks: int | None = None) -> None:
+        self.lane = variable("lane", lanes)
+        self.statements: dict[Level, list[str]] = defaultdict(list)
+        self.registers: list[str] = []  # declarations of the kept values
+        self.early: list[str] = []  # loads of weights that need not wait for the previous kernel
+        self.reduced: dict[Tensor, Value] = {}
+        self.checks: list[str] = []
+        self._fusion, self._scope, self._lanes, self._chunks = fusion, scope, lanes, chunks
+        self._levels = {"row": Level.ROW, "run": Level.CHUNK, "lane": Level.LANE}
+        self._known: dict[tuple[Tensor, Index], Value] = {}
+        self._count = 0
+        scope.variables.update((name, name) for name in self._levels)
+
+    def end_pass(self) -> tuple[list[str], list[str], list[str]]:
+        """The statements of each level since the last pass."""
+        if self._chunks is None:
+            self._known = {key: v for key, v in self._known.items() if v.level == Level.ROW}
+        row, chunk, lane = (self.statements.pop(level, []) for level in Level)
+        return row, chunk, lane
+
+    def run_start(self, address: Dim) -> Dim | None:
+        """The address of lane 0, if the lanes are neighbours in memory and aligned."""
+        start = address - self.lane
+        aligned = self._level(start) < Level.LANE and content(start) % self._lanes == 0
+        return start if aligned and self._lanes > 1 else None
+
+    def value(self, x: Tensor, index: Index) -> Value:
+        if x in self.reduced:
+            return self.reduced[x]
+        if (x, index) not in self._known:
+            inline = x in self._fusion.members or is_formula(x)
+            self._known[x, index] = self._compute(x, index) if inline else self._load(x, index)
+        return self._known[x, index]
+
+    def _compute(self, x: Tensor, index: Index) -> Value:
+        match x.op:
+            case p.View():
+                return self.value(x.args[0], source_index(x, index))
+            case p.Constant(array):
+                return Value(literal(array.item(), x.dtype), Level.ROW)
+            case p.Iota():
+                return Value(f"Int64({self._scope.index(index[0])})", self._level(index[0]))
+            case p.Sizes(sizes):
+                options = [(n + 1, Value(self._scope.value(v), Level.ROW)) for n, v in enumerate(sizes)]
+                return self._choose(x, flatten(index, x.shape), options)
+            case p.Concat(axis):
+                return self._concat(x, index, axis)
+            case p.Gather():
+                return self._gather(x, index)
+        args = [self.value(arg, broadcast_index(index, arg)) for arg in x.args]
+        text = _expression(x.op).format(*(arg.text for arg in args))
+        return self._define(C_TYPES[computed(x.dtype)], text, max(arg.level for arg in args))
+
+    def _load(self, x: Tensor, index: Index) -> Value:
+        scope, address = self._scope, flatten(index, x.shape)
+        kind = C_TYPES[computed(x.dtype)]
+        start = self.run_start(address)
+        if start is None:
+            return self._define(kind, f"{scope.pointer(x)}[{scope.index(address)}]", self._level(address))
+        pack = f"Pack<{scope.stored_type(x)}, {self._lanes}>"
+        level = self._level(start)
+        run = self._define(pack, f"{pack}::load({scope.pointer(x)} + {scope.index(start)})", level)
+        from_data = any(symbol.startswith("u") for symbol in expr.symbols(start))
+        if self._chunks and x.static and level == Level.CHUNK and not from_data:
+            self.early.append(self.statements[level].pop())
+        return Value(f"{kind}({run.text}.lanes[lane])" if x.dtype in HALVES else f"{run.text}.lanes[lane]", Level.LANE)
+
+    def _gather(self, x: Tensor, index: Index) -> Value:
+        source, *indices = x.args
+        self.checks.append(x.origin)
+        number = len(self.checks)
+        picked = []
+        for tensor, size in zip(indices, source.shape, strict=False):
+            raw = self.value(tensor, broadcast_index(index, tensor))
+            text = f"checked({raw.text}, {self._scope.index(size)}, fault, {number})"
+            picked.append(self._unknown(text, raw.level, size))
+        return self.value(source, (*picked, *index[indices[0].rank :]))
+
+    def _concat(self, x: Tensor, index: Index, axis: int) -> Value:
+        """Reads every piece that may hold the element, at the nearest position that it has."""
+        position, options = index[axis], []
+        end: Dim = 0
+        for piece in x.args:
+            size = piece.shape[axis]
+            local, end = position - end, end + size
+            if nonnegative(-local - 1) or nonnegative(local - size):
+                continue
+            if not (nonnegative(local) and nonnegative(size - 1 - local)):
+                start = self.run_start(local) if content(size) % self._lanes == 0 else None
+                unit, lane = (1, 0) if start is None else (self._lanes, self.lane)
+                runs, wanted = size // unit, (local - lane) // unit
+                text = f"clamp<Index>({self._scope.index(wanted)}, 0, {self._scope.index(runs - 1)})"
+                local = self._unknown(text, self._level(wanted), runs) * unit + lane
+            options.append((end, self.value(piece, put(index, axis, local))))
+        return self._choose(x, position, options)
+
+    def _choose(self, x: Tensor, position: Dim, options: list[tuple[Dim, Value]]) -> Value:
+        """The first of the `options` whose end lies past `position`."""
+        spell = self._scope.index
+        tests = [f"{spell(position)} < {spell(end)} ? {v.text} : " for end, v in options[:-1]]
+        level = max(self._level(position if tests else 0), *(v.level for _, v in options))
+        return self._define(C_TYPES[computed(x.dtype)], "".join(tests) + options[-1][1].text, level)
+
+    def _unknown(self, text: str, level: Level, extent: Dim) -> Dim:
+        """A coordinate that is only known when the kernel runs."""
+        value = self._define("Index", text, level)
+        name = f"u{self._count}"
+        self._levels[name], self._scope.variables[name] = level, value.text
+        return variable(name, extent)
+
+    def _define(self, kind: str, text: str, level: Level) -> Value:
+        self._count += 1
+        name = f"v{self._count}"
+        if self._chunks is None or level == Level.ROW:
+            self.statements[level].append(f"const {kind} {name} = {text};")
+            return Value(name, level)
+        in_lane = level == Level.LANE
+        self.registers.append(f"{kind} {name}[{self._chunks}]{f'[{self._lanes}]' * in_lane};")
+        name += "[chunk]" + "[lane]" * in_lane
+        self.statements[level].append(f"{name} = {text};")
+        return Value(name, level)
+
+    def _level(self, x: Dim) -> Level:
+        return max((self._levels.get(s, Level.ROW) for s in expr.symbols(x)), default=Level.ROW)
+
+
+def _expression(op: p.Primitive) -> str:
+    if isinstance(op, p.Map):
+        return SCALARS[op.function].cuda
+    assert isinstance(op, p.Cast)
+    text = _rounded("{0}", op.source) if op.rounds else "{0}"
+    if op.target == BOOL:
+        return f"{text} != 0"
+    if op.source in FLOATS and op.target in INTEGERS and op.target.itemsize < 8:
+        text = f"Int64({text})"
+    text = f"({C_TYPES[computed(op.target)]}){text}"
+    return _rounded(text, op.target) if op.rounds else text
+
+
+def _rounded(text: str, dtype: DType) -> str:
+    return f"float({C_TYPES[dtype]}({text}))" if dtype in HALVES else text

@@ -1,0 +1,63 @@
+// What generated kernels use to load, store, index and reduce.
+#pragma once
+#include "scalars.cuh"
+
+template <int Bytes> struct Words { struct alignas(16) type { unsigned words[Bytes / 4]; }; };
+template <> struct Words<8> { struct alignas(8) type { unsigned words[2]; }; };
+template <> struct Words<4> { using type = unsigned; };
+template <> struct Words<2> { using type = unsigned short; };
+
+// Neighbouring elements that move to and from memory together, up to 16 bytes an instruction.
+template <class T, int Lanes>
+union Pack {
+    using Bits = typename Words<sizeof(T) * Lanes>::type;
+    Bits bits;
+    T lanes[Lanes];
+
+    static DEVICE Pack load(const T* from) { return {*reinterpret_cast<const Bits*>(from)}; }
+    DEVICE void store(T* to) const { *reinterpret_cast<Bits*>(to) = bits; }
+};
+
+// Neither side is negative, and unsigned division is the cheaper one.
+DEVICE Index quotient(Index a, Index b) {
+    return sizeof(Index) == 4 ? Index(unsigned(a) / unsigned(b)) : Index(UInt64(a) / UInt64(b));
+}
+
+// An index from a tensor, counted from the end if negative. One that is out of range reads
+// element 0 instead, and leaves `number` in `fault` for the host to find.
+DEVICE Index checked(Int64 index, Int64 size, int* fault, int number) {
+    if (index < 0) index += size;
+    if (index >= 0 && index < size) return Index(index);
+    *fault = number;
+    return 0;
+}
+
+// Combines a value from each of `team` threads that lie along x; all get the result.
+// `team` is a power of two, and a team of more than one warp has the block to itself.
+template <class T, class Combine>
+DEVICE T reduce_along_x(T value, int team, Combine combine) {
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2)
+        if (step < team) value = combine(value, T(__shfl_xor_sync(~0u, +value, step)));
+    if (team > 32) {
+        __shared__ T of_warp[32];
+        if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+        __syncthreads();
+        value = of_warp[0];
+        for (int warp = 1; warp < team / 32; ++warp) value = combine(value, of_warp[warp]);
+        __syncthreads();
+    }
+    return value;
+}
+
+// The same for teams that lie along y, which suits rows that are neighbours in memory.
+template <class T, class Combine>
+DEVICE T reduce_along_y(T value, int team, Combine combine) {
+    __shared__ T of_thread[1024];
+    of_thread[threadIdx.y * blockDim.x + threadIdx.x] = value;
+    __syncthreads();
+    value = of_thread[threadIdx.x];
+    for (int y = 1; y < team; ++y) value = combine(value, of_thread[y * blockDim.x + threadIdx.x]);
+    __syncthreads();
+    return value;
+}

@@ -1,0 +1,109 @@
+// Every instruction that plain C++ cannot express. The tests replace this one file to run all
+// the other CUDA source on a CPU. No CUDA header is included, so NVRTC is all that is needed.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+struct Half {
+    unsigned short bits;
+    Half() = default;
+    DEVICE Half(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+    DEVICE operator float() const {
+        float x;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+        return x;
+    }
+};
+
+struct BFloat16 {
+    unsigned short bits;
+    BFloat16() = default;
+    DEVICE BFloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+        const unsigned word = __float_as_uint(x);
+        bits = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+    }
+    DEVICE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+// From sm_90 on, a kernel may start while the one before it still runs. Until it has called this,
+// it may read sizes and weights only. Other pointers must not be __restrict__, which would let
+// the compiler move their loads above the wait.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <class T>
+DEVICE T* dynamic_shared_memory() {
+    extern __shared__ __align__(16) unsigned char bytes[];
+    return reinterpret_cast<T*>(bytes);
+}
+
+// The rest needs sm_80.
+
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE unsigned to_tf32(float x) {
+    unsigned bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return bits;
+}
+
+// Two values in one register, as the type of the first argument.
+DEVICE unsigned pair(Half, float low, float high) {
+    unsigned bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+DEVICE unsigned pair(BFloat16, float low, float high) {
+    unsigned bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+// Starts to copy 16 bytes to shared memory, or to zero them if they are not `present`.
+DEVICE void copy_async(void* shared, const void* global, bool present) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int StillRunning>
+DEVICE void wait_for_copy_groups() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(StillRunning) : "memory");
+}
+
+// Four matrices of 8 rows of 16 bytes. Each lane names one row, and gets 4 bytes of each matrix.
+#define LDMATRIX(NAME, OPTION)                                                                  \
+    DEVICE void NAME(unsigned (&to)[4], const void* row) {                                      \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" OPTION ".shared.b16 {%0,%1,%2,%3}, [%4];"  \
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                       \
+                     : "r"(unsigned(__cvta_generic_to_shared(row))));                           \
+    }
+LDMATRIX(load_matrices, "")
+LDMATRIX(load_matrices_transposed, ".trans")
+
+// c += a * b for a warp, where c is 16 by 8 and the inner axis is 32 bytes long.
+#define MMA(TYPE, SHAPE, OPERAND)                                                               \
+    DEVICE void mma(TYPE, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {    \
+        asm volatile("mma.sync.aligned." SHAPE ".row.col.f32." OPERAND "." OPERAND ".f32 "      \
+                     "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                    \
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                           \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));           \
+    }
+MMA(Half, "m16n8k16", "f16")
+MMA(BFloat16, "m16n8k16", "bf16")
+MMA(float, "m16n8k8", "tf32")

@@ -1,0 +1,53 @@
+// The helpers that the table in ir/scalars.py names. Each matches its array function there.
+#pragma once
+#include "hardware.cuh"
+
+#define INFINITE __uint_as_float(0x7f800000u)
+#define NOT_A_NUMBER __uint_as_float(0x7fffffffu)
+
+template <class T> constexpr bool is_float = T(0.5) != T(0);
+template <class T> constexpr bool is_signed = T(-1) < T(0);
+
+// Unlike fmax and fmin, these pass NaN on.
+template <class T> DEVICE T greater_of(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T lesser_of(T a, T b) { return a < b || a != a ? a : b; }
+
+template <class T> DEVICE T clamp(T x, T least, T most) { return x < least ? least : x > most ? most : x; }
+
+template <class T>
+DEVICE T magnitude(T x) {
+    if constexpr (is_float<T>) return fabs(x);
+    else return x < T(0) ? T(-x) : x;
+}
+
+template <class T>
+DEVICE T divide(T a, T b) {
+    if constexpr (is_float<T>) return a / b;
+    else if (is_signed<T> && b == T(-1)) return T(0ull - a);  // the least integer would trap
+    else return b == 0 ? T(0) : T(a / b);
+}
+
+template <class T>
+DEVICE T truncated_remainder(T a, T b) {
+    if constexpr (is_float<T>) return fmod(a, b);
+    else return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
+}
+
+template <class T>
+DEVICE T floored_remainder(T a, T b) {
+    const T rest = truncated_remainder(a, b);
+    return rest != 0 && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
+}
+
+template <class T>
+DEVICE T power(T base, T exponent) {
+    if constexpr (is_float<T>) {
+        return pow(base, exponent);
+    } else {
+        if (exponent < T(0) && magnitude(base) != 1) return 0;
+        unsigned long long result = 1, factor = base;
+        for (unsigned long long n = magnitude(exponent); n; n /= 2, factor *= factor)
+            if (n % 2) result *= factor;
+        return T(result);
+    }
+}

@@ -1,0 +1,120 @@
+"""What all generated kernels share: types, literals, parameters, and their description."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from cuonnx.ir import expr
+from cuonnx.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, computed
+from cuonnx.ir.expr import Atom, Dim, Symbol
+from cuonnx.ir.tensor import Tensor
+
+Capacity: TypeAlias = Callable[[Dim], int]  # the most that a size can be, within a bucket
+Geometry: TypeAlias = tuple[int, int, int]  # blocks, and the threads of each along x and y
+
+C_TYPES: dict[DType, str] = {BFLOAT16: "BFloat16"} | {
+    np.dtype(code): name
+    for code, name in {
+        **{"?": "bool", "f2": "Half", "f4": "float", "f8": "double"},
+        **{"i1": "signed char", "i2": "short", "i4": "int", "i8": "Int64"},
+        **{"u1": "unsigned char", "u2": "unsigned short", "u4": "unsigned", "u8": "UInt64"},
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its parameters are the call's sizes, its own fault flag, and then its buffers."""
+
+    name: str
+    text: str
+    buffers: Sequence[Tensor]
+    extents: Sequence[Dim]  # the sizes that `geometry` asks about
+    geometry: Callable[[Capacity], Geometry]
+    shared_bytes: int = 0
+    checks: Sequence[str] = ()  # the node to blame for each fault number, from 1
+
+    def source(self, *, wide: bool) -> str:
+        """`wide` is for tensors too large for 32-bit indices."""
+        types = "using Int64 = long long;\nusing UInt64 = unsigned long long;\n"
+        return f"{types}using Index = {'Int64' if wide else 'int'};\n{self.text}"
+
+
+def literal(value: float, dtype: DType) -> str:
+    dtype = computed(dtype)
+    if dtype not in FLOATS:
+        digits = f"{int(value)}" if abs(value) < 2**31 else f"{int(value) % 2**64}ull"
+        return f"(({C_TYPES[dtype]}){digits})"
+    if not math.isfinite(value):
+        name = "NOT_A_NUMBER" if math.isnan(value) else "INFINITE" if value > 0 else "-INFINITE"
+        return f"{C_TYPES[dtype]}({name})"
+    text = f"{np.float32(value)!s}f" if dtype == FLOAT32 else repr(float(value))
+    return f"({text})" if text.startswith("-") else text
+
+
+class Scope:
+    """The names that a kernel's body uses, from which its head is written.
+
+    Everything is numbered in order of use. So twelve equal layers give one source, and none of
+    a model's own text gets into it.
+    """
+
+    def __init__(self, storage: Mapping[Tensor, DType], writes: Sequence[Tensor]) -> None:
+        self.buffers: list[Tensor] = list(writes)
+        self.variables: dict[str, str] = {}  # the C for each symbol that is not a size
+        self._storage = storage
+        self._writes = writes
+        self._sizes: set[str] = set()
+
+    def pointer(self, x: Tensor) -> str:
+        if x not in self.buffers:
+            self.buffers.append(x)
+        return f"p{self.buffers.index(x)}"
+
+    def stored_type(self, x: Tensor) -> str:
+        return C_TYPES[self._storage[x]]
+
+    def index(self, x: Dim) -> str:
+        text = expr.render(x, self._spell)
+        return text if text.isalnum() else f"({text})"
+
+    def value(self, x: Dim) -> str:
+        """A size as data, which needs all its 64 bits."""
+
+        def spell(atom: Atom) -> str:
+            if isinstance(atom, Symbol):
+                return f"sizes[{atom[1:]}]"
+            return f"({self.value(atom.numerator)} / {self.value(atom.denominator)})"
+
+        return f"Int64({expr.render(x, spell)})"
+
+    def function(self, header: str, name: str, threads: int, body: Iterable[str]) -> str:
+        parameters = ["const Int64* __restrict__ sizes", "int* fault"]
+        for x in self.buffers:
+            constant = "" if x in self._writes else "const "
+            unchanging = " __restrict__" if x.static else ""
+            parameters.append(f"{constant}{self.stored_type(x)}*{unchanging} {self.pointer(x)}")
+        sizes = [f"const Index {size} = sizes[{size[1:]}];" for size in sorted(self._sizes)]
+        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
+        lines = [head, *indented([", ".join(parameters)]), *block(")", [*sizes, *body])]
+        return "\n".join([f'#include "{header}"', "", *lines, ""])
+
+    def _spell(self, atom: Atom) -> str:
+        if not isinstance(atom, Symbol):
+            return f"quotient({self.index(atom.numerator)}, {self.index(atom.denominator)})"
+        if atom not in self.variables:
+            self._sizes.add(atom)
+        return self.variables.get(atom, atom)
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+def block(head: str, lines: Iterable[str]) -> list[str]:
+    return [head + " {", *indented(lines), "}"]

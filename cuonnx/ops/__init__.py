@@ -1,0 +1,17 @@
+"""The ONNX operators, by family. Importing this package registers them all."""
+
+from cuonnx.ops import (  # noqa: F401
+    activations,
+    attention,
+    constants,
+    control,
+    elementwise,
+    indexing,
+    linalg,
+    normalization,
+    reductions,
+    shapes,
+)
+from cuonnx.ops.registry import Operator, find
+
+__all__ = ["Operator", "find"]

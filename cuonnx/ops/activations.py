@@ -1,0 +1,102 @@
+"""Activation functions, written so that no intermediate value overflows."""
+
+from __future__ import annotations
+
+import math
+
+from cuonnx.errors import InvalidGraph
+from cuonnx.ir.functions import erf, exp, expm1, log, log1p, maximum, minimum, softmax, tanh, where
+from cuonnx.ir.tensor import Axes, Tensor
+from cuonnx.ops.registry import op
+
+
+@op()
+def Relu(x: Tensor) -> Tensor:
+    return maximum(x, 0)
+
+
+@op()
+def LeakyRelu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return where(x < 0, x * alpha, x)
+
+
+@op(since=7)
+def PRelu(x: Tensor, slope: Tensor) -> Tensor:
+    return where(x < 0, x * slope, x)
+
+
+@op()
+def Elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x < 0, expm1(x) * alpha, x)
+
+
+@op()
+def Sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
+
+
+@op()
+def HardSigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return maximum(minimum(x * alpha + beta, 1), 0)
+
+
+@op()
+def HardSwish(x: Tensor) -> Tensor:
+    return x * HardSigmoid(x, alpha=1 / 6)
+
+
+@op()
+def Swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * Sigmoid(x * alpha)
+
+
+@op()
+def Softplus(x: Tensor) -> Tensor:
+    return maximum(x, 0) + log1p(exp(-abs(x)))
+
+
+@op()
+def Softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
+@op()
+def Mish(x: Tensor) -> Tensor:
+    return x * tanh(Softplus(x))
+
+
+@op()
+def Gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    if approximate == "tanh":
+        return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+    raise InvalidGraph(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+
+
+@op(since=13)
+def Softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return softmax(x, axis)
+
+
+@op(since=13)
+def LogSoftmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return _log_softmax(x, axis)
+
+
+# Before opset 13 these work on all the axes from `axis` on.
+
+
+@op(name="Softmax")
+def _flat_softmax(x: Tensor, *, axis: int = 1) -> Tensor:
+    return softmax(x, range(x.axis(axis), x.rank))
+
+
+@op(name="LogSoftmax")
+def _flat_log_softmax(x: Tensor, *, axis: int = 1) -> Tensor:
+    return _log_softmax(x, range(x.axis(axis), x.rank))
+
+
+def _log_softmax(x: Tensor, axes: Axes) -> Tensor:
+    shifted = x - x.max(axes)
+    return shifted - log(exp(shifted).sum(axes))

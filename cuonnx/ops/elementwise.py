@@ -1,0 +1,127 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from cuonnx.errors import Unsupported
+from cuonnx.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, ON_GPU, STRING, DType
+from cuonnx.ir.functions import isnan, maximum, minimum, where
+from cuonnx.ir.tensor import Tensor, apply, broadcast_shapes, full
+from cuonnx.ops.registry import op
+
+
+def _unary(name: str, function: str) -> None:
+    @op(name=name)
+    def operator(x: Tensor) -> Tensor:
+        if x.dtype in INTEGERS and function not in {"abs", "neg"}:
+            return apply(function, x.cast(FLOAT64)).cast(x.dtype)
+        return apply(function, x)
+
+
+def _binary(name: str, function: str, *, swap: bool = False) -> None:
+    @op(since=7, name=name)
+    def operator(a: Tensor, b: Tensor) -> Tensor:
+        return apply(function, b, a) if swap else apply(function, a, b)
+
+
+for _name in (
+    *("Abs", "Neg", "Not", "Ceil", "Floor", "Exp", "Log", "Sqrt", "Erf"),
+    *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan"),
+    *("Asinh", "Acosh", "Atanh"),
+):
+    _unary(_name, _name.lower())
+_unary("Round", "rint")
+
+for _name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal", "Less"):
+    _binary(_name, _name.lower())
+_binary("LessOrEqual", "less_equal")
+_binary("Greater", "less", swap=True)
+_binary("GreaterOrEqual", "less_equal", swap=True)
+
+
+@op()
+def Reciprocal(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@op()
+def Sign(x: Tensor) -> Tensor:
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+@op()
+def Mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return apply("fmod" if fmod else "mod", a, b)
+
+
+@op(since=7)
+def Pow(x: Tensor, y: Tensor) -> Tensor:
+    if y.scalar in (1, 2, 3):
+        return reduce(Tensor.__mul__, [x] * int(y.scalar)).broadcast(
+            broadcast_shapes(x.shape, y.shape)
+        )
+    if x.dtype not in FLOATS and y.dtype in FLOATS:
+        return apply("pow", x.cast(FLOAT64), y.cast(FLOAT64)).cast(x.dtype)
+    return apply("pow", x, y.cast(x.dtype, rounds=False))
+
+
+@op()
+def Max(first: Tensor, *others: Tensor) -> Tensor:
+    return reduce(maximum, others, first)
+
+
+@op()
+def Min(first: Tensor, *others: Tensor) -> Tensor:
+    return reduce(minimum, others, first)
+
+
+@op()
+def Sum(first: Tensor, *others: Tensor) -> Tensor:
+    return reduce(Tensor.__add__, others, first)
+
+
+@op()
+def Mean(first: Tensor, *others: Tensor) -> Tensor:
+    return Sum(first, *others) / (1 + len(others))
+
+
+@op(since=6)
+def Clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    x = maximum(x, min.reshape(())) if min else x
+    return minimum(x, max.reshape(())) if max else x
+
+
+@op()
+def Where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return where(condition, x, y)
+
+
+@op()
+def IsNaN(x: Tensor) -> Tensor:
+    return isnan(x)
+
+
+@op()
+def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    infinities = [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
+    return reduce(Tensor.__or__, map(x.equals, infinities), full(x.shape, False, BOOL))
+
+
+@op(since=6)
+def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return _cast(x, tensor_dtype_to_np_dtype(to))
+
+
+@op()
+def CastLike(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return _cast(x, like.dtype)
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    if dtype not in ON_GPU and dtype not in (STRING, x.dtype):
+        raise Unsupported(f"casting to {dtype} is not supported")
+    return x.cast(dtype)

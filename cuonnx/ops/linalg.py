@@ -1,0 +1,36 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import FLOAT64, FLOATS
+from cuonnx.ir.functions import matmul
+from cuonnx.ir.tensor import Tensor
+from cuonnx.ops.registry import op
+
+
+@op()
+def MatMul(a: Tensor, b: Tensor) -> Tensor:
+    return matmul(a, b)
+
+
+@op(since=7)
+def Gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if a.rank != 2 or b.rank != 2:
+        raise InvalidArgument("A and B must be matrices")
+    y = matmul(a.transposed if transA else a, b.transposed if transB else b)
+    if y.dtype not in FLOATS and (alpha % 1 or beta % 1):
+        y = y.cast(FLOAT64)
+    y *= alpha
+    if c and beta != 0:
+        y += c.broadcast(y.shape).cast(y.dtype) * beta
+    return y.cast(a.dtype)

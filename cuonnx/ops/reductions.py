@@ -1,0 +1,92 @@
+"""The Reduce operators, and those that look for an extreme's position."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import FLOAT64, FLOATS, INTEGERS
+from cuonnx.ir.expr import product
+from cuonnx.ir.functions import concat, exp, iota, isnan, log, sqrt, where
+from cuonnx.ir.tensor import Tensor, full, make, normal_axes, put
+from cuonnx.ops.registry import Ints, op
+
+
+def _reduction(name: str, function: Callable[[Tensor, Ints], Tensor], *, real: bool = False) -> None:
+    """`real` marks a function that integers can only go through as floats."""
+
+    @op(name=name)
+    def operator(
+        x: Tensor, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        chosen = normal_axes(axes if axes or noop_with_empty_axes else range(x.rank), x.rank)
+        result = function(x.cast(FLOAT64) if real and x.dtype in INTEGERS else x, chosen)
+        return result.cast(x.dtype).squeeze(() if keepdims else chosen)
+
+
+def _log_sum_exp(x: Tensor, axes: Ints) -> Tensor:
+    largest = x.max(axes)
+    shift = where(abs(largest) < math.inf, largest, 0)
+    return log(exp(x - shift).sum(axes)) + shift
+
+
+_reduction("ReduceSum", Tensor.sum)
+_reduction("ReduceMax", Tensor.max)
+_reduction("ReduceMin", Tensor.min)
+_reduction("ReduceMean", Tensor.mean, real=True)
+_reduction("ReduceProd", lambda x, axes: x.reduce("mul", axes))
+_reduction("ReduceL1", lambda x, axes: abs(x).sum(axes))
+_reduction("ReduceL2", lambda x, axes: sqrt((x * x).sum(axes)), real=True)
+_reduction("ReduceSumSquare", lambda x, axes: (x * x).sum(axes))
+_reduction("ReduceLogSum", lambda x, axes: log(x.sum(axes)), real=True)
+_reduction("ReduceLogSumExp", _log_sum_exp, real=True)
+
+
+@op()
+def ArgMax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return _position(x, "max", axis, select_last_index).squeeze(() if keepdims else axis)
+
+
+@op()
+def ArgMin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return _position(x, "min", axis, select_last_index).squeeze(() if keepdims else axis)
+
+
+def _position(x: Tensor, extreme: str, axis: int, last: int) -> Tensor:
+    axis = x.axis(axis)
+    length = x.shape[axis]
+    if length == 0:
+        raise InvalidArgument(f"axis {axis} is empty")
+    found = x.equals(x.reduce(extreme, axis))
+    if x.dtype in FLOATS:
+        found |= isnan(x)
+    positions = where(found, iota(length, axis, x.rank), -1 if last else length)
+    return positions.max(axis) if last else positions.min(axis)
+
+
+@op(since=13)
+def Hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    axis = x.axis(axis)
+    return iota(x.shape[axis], axis, x.rank).equals(ArgMax(x, axis=axis)).cast(x.dtype)
+
+
+@op(name="Hardmax")
+def _flat_hardmax(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = x.axis(axis)
+    return Hardmax(x.reshaped((*x.shape[:axis], product(x.shape[axis:])))).reshaped(x.shape)
+
+
+@op()
+def CumSum(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    axis = x.axis(axis)
+    length = x.shape[axis]
+    if length == 0:
+        return x
+    if reverse:
+        backwards = CumSum(x.slice(axis, length - 1, length, -1), axis, exclusive=exclusive)
+        return backwards.slice(axis, length - 1, length, -1)
+    if exclusive:
+        x = concat([full(put(x.shape, axis, 1), 0, x.dtype), x], axis).slice(axis, 0, length)
+    return make(p.CumSum(axis), [x], x.shape, x.dtype)

@@ -1,0 +1,109 @@
+"""How a plain function becomes an ONNX operator.
+
+A node's inputs fill the function's positional parameters in order, and its attributes fill
+parameters by name. So an attribute that a later opset made an input needs no second definition.
+The annotation of a parameter says in what form it wants its value:
+
+| Annotation | Gets |
+|---|---|
+| `Tensor` | a lazy tensor |
+| `Dims`, `Dim` | values read on the host, as symbolic sizes |
+| `Ints`, `int`, `float`, `bool` | values read on the host, with a guard on each |
+| `Subgraph` | a graph attribute, as a function from its inputs to its outputs |
+| `Read` | a function that reads any tensor on the host, as sizes or numbers |
+| `OutputCount` | how many outputs the node has |
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.expr import Dim
+from cuonnx.ir.tensor import Tensor, as_tensor, constant
+
+Dims: TypeAlias = Sequence[Dim]
+Ints: TypeAlias = Sequence[int]
+Subgraph: TypeAlias = Callable[..., list[Tensor]]
+Read: TypeAlias = Callable[[Tensor], list[Any]]
+OutputCount: TypeAlias = int
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NUMBERS: dict[str, Callable[[Any], Any]] = {
+    "Dim": lambda size: size,
+    "int": int,
+    "float": float,
+    "bool": bool,
+}
+
+
+class Operator:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._signature = inspect.signature(function)
+        self._kinds = {
+            name: str(parameter.annotation).removesuffix(" | None")
+            for name, parameter in self._signature.parameters.items()
+        }
+
+    def __call__(
+        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], read: Read, outputs: int
+    ) -> list[Tensor]:
+        supplied = {"Read": read, "OutputCount": outputs}
+        extras = {name: supplied[kind] for name, kind in self._kinds.items() if kind in supplied}
+        try:
+            bound = self._signature.bind(*inputs, **attributes, **extras)
+        except TypeError as error:
+            raise InvalidGraph(str(error)) from None
+        for name, value in bound.arguments.items():
+            parameter = self._signature.parameters[name]
+            if value is None and parameter.default is parameter.empty:
+                raise InvalidGraph(f"its input {name!r} is missing")
+            if value is None:
+                bound.arguments[name] = parameter.default
+            elif not isinstance(value, tuple):
+                bound.arguments[name] = _convert(name, value, self._kinds[name], inputs, read)
+        results = self._function(*bound.args, **bound.kwargs)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+
+def _convert(name: str, value: Any, kind: str, inputs: Sequence[Tensor | None], read: Read) -> Any:
+    if kind == "Tensor" and isinstance(value, np.ndarray):
+        return constant(value)
+    if kind == "Tensor" and isinstance(value, float) and inputs[0]:
+        return as_tensor(value, inputs[0].dtype)
+    if kind == "Tensor" or not isinstance(value, Tensor):
+        return value
+    values = read(value)
+    if kind in _NUMBERS:
+        if len(values) != 1:
+            raise InvalidArgument(f"{name} must hold one value, not {len(values)}")
+        return _NUMBERS[kind](values[0])
+    return [*map(int, values)] if kind == "Ints" else values
+
+
+_OPERATORS: dict[str, dict[int, Operator]] = {}
+
+
+def op(since: int = 1, name: str = "") -> Callable[[_Function], _Function]:
+    """Register the meaning that an operator has from opset `since` on."""
+
+    def register(function: _Function) -> _Function:
+        _OPERATORS.setdefault(name or function.__name__, {})[since] = Operator(function)
+        return function
+
+    return register
+
+
+def find(domain: str, op_type: str, opset: int) -> Operator | None:
+    meanings = _OPERATORS.get(op_type, {}) if domain == "" else {}
+    since = max((version for version in meanings if version <= opset), default=None)
+    return None if since is None else meanings[since]
+
+
+def names() -> list[str]:
+    return sorted(_OPERATORS)

@@ -1,0 +1,122 @@
+"""Operators that read, change or assemble shapes."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.expr import Dim, ceil_divide, product
+from cuonnx.ir.functions import concat
+from cuonnx.ir.tensor import Tensor, broadcast_shapes, from_sizes, normal_axes
+from cuonnx.ops.registry import Dims, Ints, OutputCount, op
+
+
+def checked_shape(sizes: Dims) -> tuple[Dim, ...]:
+    if any(size < 0 for size in sizes):
+        raise InvalidArgument(f"{list(sizes)} holds a negative size")
+    return tuple(sizes)
+
+
+@op()
+def Shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    sizes = x.shape[start:end]
+    return from_sizes(sizes, (len(sizes),))
+
+
+@op()
+def Size(x: Tensor) -> Tensor:
+    return from_sizes([x.size], ())
+
+
+@op(since=5)
+def Reshape(x: Tensor, shape: Dims, *, allowzero: int = 0) -> Tensor:
+    if not allowzero and 0 in shape[x.rank :]:
+        raise InvalidArgument(f"{list(shape)} copies an axis that the input lacks")
+    sizes = [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(shape)]
+    if -1 in sizes:
+        free = sizes.index(-1)
+        known = product(checked_shape(sizes[:free] + sizes[free + 1 :]))
+        if known == 0:
+            raise InvalidArgument(f"the -1 in {sizes} could be any size")
+        sizes[free] = x.size // known
+    return x.reshape(checked_shape(sizes))
+
+
+@op()
+def Flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.rank else x.axis(axis)
+    return x.reshaped((product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@op()
+def Squeeze(x: Tensor, axes: Ints = ()) -> Tensor:
+    return x.squeeze(axes or [axis for axis, size in enumerate(x.shape) if size == 1])
+
+
+@op()
+def Unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    return x.unsqueeze(axes)
+
+
+@op()
+def Transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
+    return x.permute(perm or reversed(range(x.rank)))
+
+
+@op()
+def Expand(x: Tensor, shape: Dims) -> Tensor:
+    return x.broadcast(broadcast_shapes(x.shape, checked_shape(shape)))
+
+
+@op(since=6)
+def Tile(x: Tensor, repeats: Dims) -> Tensor:
+    pairs = list(zip(checked_shape(repeats), x.shape, strict=True))
+    repeated = x.unsqueeze(range(0, 2 * x.rank, 2)).broadcast(n for pair in pairs for n in pair)
+    return repeated.reshaped(tuple(count * size for count, size in pairs))
+
+
+@op(since=4)
+def Concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
+    return concat([first, *others], axis)
+
+
+@op(since=2)
+def Split(
+    x: Tensor, split: Dims = (), *, axis: int = 0, num_outputs: int = 0, count: OutputCount
+) -> list[Tensor]:
+    axis = x.axis(axis)
+    total = x.shape[axis]
+    if not split:
+        each = ceil_divide(total, count)
+        split = [*[each] * (count - 1), total - each * (count - 1)]
+    if len(split) != count or sum(checked_shape(split)) != total:
+        raise InvalidArgument(f"cannot split {total} into {count} parts of {list(split)}")
+    starts = accumulate(split, initial=0)
+    return [x.slice(axis, start, length) for start, length in zip(starts, split, strict=False)]
+
+
+@op()
+def Slice(x: Tensor, starts: Dims, ends: Dims, axes: Ints = (), steps: Ints = ()) -> Tensor:
+    axes = axes or range(len(starts))
+    normal_axes(axes, x.rank)
+    for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes), strict=True):
+        if step == 0:
+            raise InvalidArgument("a step is 0")
+        size = x.shape[axis]
+        if step > 0:
+            start, end = _clamp(start, size, 0, size), _clamp(end, size, 0, size)
+        else:
+            start, end = _clamp(start, size, 0, size - 1), _clamp(end, size, -1, size - 1)
+        span = end - start if step > 0 else start - end
+        length = ceil_divide(span, abs(step)) if span > 0 else 0
+        x = x.slice(x.axis(axis), start, length, 1 if isinstance(length, int) and length < 2 else step)
+    return x
+
+
+def _clamp(position: Dim, size: Dim, least: Dim, most: Dim) -> Dim:
+    if position < 0:
+        position += size
+    # Each test leans to the symbolic bound, so that touching it costs no second Program.
+    if position > most:
+        return most
+    return position if position >= least else min(least, most)

@@ -1,0 +1,1 @@
+"""Runs segments: the device, its memory, transfers, launches and graph replay."""

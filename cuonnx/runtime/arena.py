@@ -1,0 +1,37 @@
+"""The one block of GPU memory that holds a session's sizes, inputs and intermediate tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cuonnx.runtime.device import Device, Memory
+from cuonnx.runtime.transfers import Transfers
+
+
+class Arena:
+    """It begins with the sizes of the present call, which is where kernels read them."""
+
+    def __init__(self, device: Device, transfers: Transfers) -> None:
+        self.address = 0
+        self.size = 0
+        self.generation = 0  # changes when the arena moves, which voids every address in it
+        self._device, self._transfers = device, transfers
+        self._memory: Memory | None = None
+        self._sizes: Sequence[int] | None = None
+
+    def reserve(self, size: int) -> None:
+        if size > self.size:
+            size = max(size, 2 * self.size)
+            self._transfers.finish()
+            self._memory, self._sizes, self.size = None, None, 0
+            self.generation += 1
+            self._memory = self._device.allocate(size)
+            self.address, self.size = self._memory.ptr, size
+
+    def write_sizes(self, sizes: tuple[int, ...]) -> None:
+        if sizes != self._sizes and sizes:
+            self._sizes = None
+            self._transfers.upload(self.address, np.array(sizes, np.int64))
+            self._sizes = sizes

@@ -1,0 +1,142 @@
+"""The compiled tier: launches a Plan directly in a new bucket, and replays it in a known one."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cuonnx.compiler import compile_plan
+from cuonnx.compiler.stages import Stage
+from cuonnx.ir.dtypes import Array
+from cuonnx.ir.sizes import compile_function
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.matmul import Problem, Product
+from cuonnx.kernels.source import Kernel
+from cuonnx.runtime import tuning
+from cuonnx.runtime.arena import Arena
+from cuonnx.runtime.buckets import Bounds, Buckets, Key
+from cuonnx.runtime.device import Device, Launch, aligned
+from cuonnx.runtime.launching import Launcher
+from cuonnx.runtime.transfers import Transfers
+from cuonnx.runtime.weights import Weights
+
+_MOST_BUCKETS = 256
+
+
+class Gpu:
+    """What all the compiled stages of a session share."""
+
+    def __init__(self, device: Device, *, captures: bool, tunes: bool) -> None:
+        self.device = device
+        self.captures = captures
+        self.transfers = Transfers(device)
+        self.arena = Arena(device, self.transfers)
+        self.weights = Weights(device, self.transfers)
+        self.tuner = tuning.Tuner(device, enabled=tunes)
+
+
+@dataclass
+class _Bucket:
+    bounds: Bounds
+    addresses: dict[Tensor, int]
+    launches: list[Launch] = field(default_factory=list)
+    problems: dict[Problem, None] = field(default_factory=dict)
+    replay: Launch | None = None
+    calls: int = 0
+
+
+class CompiledStage:
+    def __init__(self, stage: Stage, symbol_count: int, gpu: Gpu) -> None:
+        self.stage = stage
+        self.plan = plan = compile_plan(stage.outputs, gpu.device.target)
+        self._gpu = gpu
+        self._launcher = Launcher(plan, gpu.device)
+        self._weights = gpu.weights.prepare(plan, self._launcher)
+        self._sizes_bytes = aligned(8 * symbol_count)
+        self._outputs = [(key, x.base, x.dtype) for key, x in zip(stage.keys, plan.outputs, strict=True)]
+        self._shapes = compile_function(repr([x.shape for x in plan.outputs]), symbol_count)
+
+        work = [self._launcher.work[launch.root] for launch in plan.launches]
+        products = [product for product in work if isinstance(product, Product)]
+        self._rounding = Buckets(
+            symbol_count,
+            room=[x.size for slot in plan.slots for x in slot]
+            + [size for kernel in work if isinstance(kernel, Kernel) for size in kernel.extents],
+            rows=[product.rows for product in products if product.pads_rows],
+            exact=[size for product in products for size in product.exact]
+            + [product.rows for product in products if not product.pads_rows],
+            indexed=[x.size for x in plan.storage],
+        )
+        self._slots = [{(x.size, plan.storage[x].itemsize) for x in slot} for slot in plan.slots]
+        self._buckets: OrderedDict[Key, _Bucket] = OrderedDict()
+        self._generation = gpu.arena.generation
+
+    def run(
+        self, values: Mapping[str | int, Array], sizes: tuple[int, ...], to_host: Container[int], warm_up: bool
+    ) -> dict[int, Array]:
+        """`warm_up` asks for the tuning and the capture that would otherwise wait to be earned."""
+        gpu = self._gpu
+        device, transfers = gpu.device, gpu.transfers
+        bucket = self._bucket(self._rounding.key(sizes))
+        gpu.arena.write_sizes(sizes)
+        for key, x in self.plan.inputs.items():
+            transfers.upload(bucket.addresses[x], values[key])
+        self._launch(bucket, warm_up)
+
+        results = {}
+        for (key, x, dtype), shape in zip(self._outputs, self._shapes(*sizes), strict=True):
+            if 0 in shape:
+                results[key] = (np.empty if key in to_host else device.empty)(shape, dtype)
+            elif key in to_host:
+                results[key] = transfers.download(bucket.addresses[x], shape, dtype)
+            else:
+                results[key] = array = device.empty(shape, dtype)
+                device.copy(device.address(array), bucket.addresses[x], array.nbytes)
+        transfers.finish()
+        self._launcher.raise_faults()
+        return results
+
+    def _launch(self, bucket: _Bucket, warm_up: bool) -> None:
+        gpu = self._gpu
+        bucket.calls += 1
+        if warm_up or bucket.calls == tuning.CALLS_FOR_EACH_PROBLEM * len(bucket.problems):
+            gpu.tuner.tune(bucket.problems, lambda: gpu.device.capture(self._bind(bucket)))
+            bucket.launches, bucket.replay = self._bind(bucket), None
+        if not bucket.replay and gpu.captures and bucket.launches and (warm_up or bucket.calls > 1):
+            bucket.replay = gpu.device.capture(bucket.launches)
+        stream = gpu.device.stream
+        for launch in [bucket.replay] if bucket.replay else bucket.launches:
+            launch(stream)
+
+    def _bucket(self, key: Key) -> _Bucket:
+        arena = self._gpu.arena
+        if key in self._buckets and self._generation == arena.generation:
+            self._buckets.move_to_end(key)
+            return self._buckets[key]
+
+        bounds = self._rounding.bounds(key)
+        offsets = [self._sizes_bytes]
+        for slot in self._slots:
+            offsets.append(offsets[-1] + aligned(max(bounds.capacity(n) * each for n, each in slot)))
+        arena.reserve(offsets[-1])
+        if self._generation != arena.generation:
+            self._buckets.clear()
+            self._generation = arena.generation
+        if len(self._buckets) >= _MOST_BUCKETS:
+            self._buckets.popitem(last=False)
+        placed = zip(self.plan.slots, offsets, strict=False)
+        bucket = _Bucket(bounds, self._weights | {x: arena.address + at for slot, at in placed for x in slot})
+        bucket.launches = self._bind(bucket)
+        self._buckets[key] = bucket
+        return bucket
+
+    def _bind(self, bucket: _Bucket) -> list[Launch]:
+        def choose(problem: Problem) -> int:
+            bucket.problems[problem] = None
+            return self._gpu.tuner.choice(problem)
+
+        place = (bucket.addresses, self._gpu.arena.address, bucket.bounds)
+        return [self._launcher.bind(launch.root, *place, choose) for launch in self.plan.launches]

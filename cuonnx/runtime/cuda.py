@@ -1,0 +1,163 @@
+"""A real GPU, through CuPy and NVIDIA's bindings. Importing this module needs the CUDA extra."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+from cupy.cuda import runtime
+
+from cuonnx.compiler import Target
+from cuonnx.errors import Fail
+from cuonnx.ir.dtypes import Array, DType
+from cuonnx.kernels import cublaslt, nvrtc
+from cuonnx.kernels.matmul import Problem
+from cuonnx.kernels.source import Geometry, Kernel
+from cuonnx.runtime.device import Launch, Memory
+
+_MOST_PROBLEMS = 4096
+_functions: dict[tuple[int, str], Any] = {}  # by device and source; loaded once in a process
+
+
+def device_count() -> int:
+    return int(runtime.getDeviceCount())
+
+
+class CudaDevice:
+    xp: ModuleType = cupy
+
+    def __init__(self, index: int, *, tf32: bool) -> None:
+        self._index = index
+        with cupy.cuda.Device(index) as device:
+            self.target = Target(int(device.compute_capability), tf32)
+            self._own_stream = cupy.cuda.Stream(non_blocking=True)
+        self.stream: int = self._own_stream.ptr
+        self._matmuls: dict[Problem, cublaslt.Matmul] = {}
+
+    @functools.cached_property
+    def identity(self) -> str:
+        name = runtime.getDeviceProperties(self._index)["name"].decode()
+        return f"{name}, cuBLASLt {self._library.version}, {self.target}"
+
+    @contextlib.contextmanager
+    def activate(self, *, follow_caller: bool) -> Iterator[None]:
+        previous = runtime.getDevice()
+        runtime.setDevice(self._index)  # In a new thread, this also makes the context current.
+        try:
+            with cupy.cuda.get_current_stream() if follow_caller else self._own_stream as stream:
+                self.stream = stream.ptr
+                yield
+        finally:
+            if previous != self._index:
+                runtime.setDevice(previous)
+
+    def synchronize(self) -> None:
+        runtime.streamSynchronize(self.stream)
+
+    # Memory. Weights and the arena bypass CuPy's pool, which would hold on to what they give back.
+
+    def allocate(self, size: int) -> Memory:
+        memory: Memory = cupy.cuda.Memory(size)
+        return memory
+
+    def allocate_pinned(self, size: int) -> Array:
+        address = runtime.hostAlloc(size, runtime.hostAllocPortable | runtime.hostAllocMapped)
+        owner = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(owner, runtime.freeHost, address).atexit = False
+        return np.frombuffer(owner, np.uint8)
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        runtime.memcpyAsync(to, source, size, runtime.memcpyDefault, self.stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return cupy.ndarray(shape, dtype)
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, cupy.ndarray)
+
+    def address(self, array: Array) -> int:
+        address: int = array.data.ptr
+        return address
+
+    def to_host(self, array: Array) -> Array:
+        return array.get()
+
+    # Launches
+
+    def load(self, kernels: Sequence[Kernel], *, wide: bool) -> list[Any]:
+        sources = [kernel.source(wide=wide) for kernel in kernels]
+        pairs = zip(sources, kernels, strict=True)
+        new = {source: kernel for source, kernel in pairs if (self._index, source) not in _functions}
+        cubins = nvrtc.compile_all(list(new), self.target.architecture)
+        for (source, kernel), cubin in zip(new.items(), cubins, strict=True):
+            (module,) = _checked(driver.cuModuleLoadData(cubin))
+            (function,) = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+            if kernel.shared_bytes:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+            _functions[self._index, source] = function
+        return [_functions[self._index, source] for source in sources]
+
+    def bind(self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]) -> Launch:
+        # A RawKernel cannot be launched with attributes, so this goes to the driver.
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.blockDimY = geometry
+        config.gridDimY = config.gridDimZ = config.blockDimZ = 1
+        config.sharedMemBytes = shared
+        if self.target.architecture >= 90:
+            config.attrs, config.numAttrs = [_early_start()], 1
+        count = len(pointers)
+        table = (ctypes.c_uint64 * (2 * count))(*pointers)  # the arguments, then their addresses
+        start = ctypes.addressof(table)
+        table[count:] = range(start, start + 8 * count, 8)
+
+        def launch(stream: int, _pointed_at: object = table) -> None:
+            config.hStream = stream
+            _checked(driver.cuLaunchKernelEx(config, function, start + 8 * count, 0))
+
+        return launch
+
+    def matmul(self, problem: Problem) -> cublaslt.Matmul:
+        if problem not in self._matmuls:
+            if len(self._matmuls) >= _MOST_PROBLEMS:
+                self._matmuls.clear()
+            self._matmuls[problem] = cublaslt.Matmul(self._library, problem)
+        return self._matmuls[problem]
+
+    def capture(self, launches: Sequence[Launch]) -> Launch:
+        stream = self._own_stream
+        stream.begin_capture(runtime.streamCaptureModeRelaxed)
+        try:
+            for launch in launches:
+                launch(stream.ptr)
+        finally:
+            graph = stream.end_capture()
+        return lambda stream: runtime.graphLaunch(graph.graphExec, stream)
+
+    @functools.cached_property
+    def _library(self) -> cublaslt.Library:
+        self._workspace = self.allocate(cublaslt.WORKSPACE_BYTES)
+        return cublaslt.Library(self._workspace.ptr, tf32=self.target.tf32)
+
+
+@functools.cache
+def _early_start() -> Any:
+    """Lets a kernel begin before the previous one ends; see wait_for_previous_kernel."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _checked(answer: Sequence[Any]) -> Sequence[Any]:
+    if answer[0]:
+        raise Fail(f"the CUDA driver failed: {answer[0].name}")
+    return answer[1:]

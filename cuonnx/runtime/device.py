@@ -1,0 +1,73 @@
+"""All that the runtime asks of a GPU. It is small, so that the tests can stand a CPU in for one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, Protocol, TypeAlias
+
+from cuonnx.compiler import Target
+from cuonnx.ir.dtypes import Array, DType
+from cuonnx.kernels.matmul import Pointers, Problem
+from cuonnx.kernels.source import Geometry, Kernel
+
+Launch: TypeAlias = Callable[[int], None]  # puts work on the stream that it is given
+
+ALIGNMENT = 256  # of every buffer's start and length, so that a wide load may overhang the data
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Memory(Protocol):
+    """GPU memory that lasts as long as this object does."""
+
+    ptr: int
+
+
+class Matmul(Protocol):
+    def algorithms(self) -> int: ...
+
+    def bind(self, pointers: Pointers, alpha: float, choice: int) -> Launch: ...
+
+
+class Device(Protocol):
+    xp: ModuleType
+    target: Target
+    stream: int  # on which `copy` and `synchronize` act
+
+    @property
+    def identity(self) -> str:
+        """The card and the libraries, as far as tuning depends on them."""
+
+    def activate(self, *, follow_caller: bool) -> AbstractContextManager[None]:
+        """Work on the caller's current stream, or else on one of our own."""
+
+    def synchronize(self) -> None: ...
+
+    def allocate(self, size: int) -> Memory: ...
+
+    def allocate_pinned(self, size: int) -> Array:
+        """Bytes on the host that kernels and asynchronous copies can reach."""
+
+    def copy(self, to: int, source: int, size: int) -> None: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
+
+    def owns(self, array: object) -> bool: ...
+
+    def address(self, array: Array) -> int: ...
+
+    def to_host(self, array: Array) -> Array: ...
+
+    def load(self, kernels: Sequence[Kernel], *, wide: bool) -> list[Any]:
+        """A function for each kernel, to give to `bind`."""
+
+    def bind(self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]) -> Launch: ...
+
+    def matmul(self, problem: Problem) -> Matmul: ...
+
+    def capture(self, launches: Sequence[Launch]) -> Launch:
+        """All of `launches` as one."""

@@ -1,0 +1,34 @@
+"""The CuPy and NumPy tiers: the evaluator, with its inputs and outputs moved to where they belong."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+import numpy as np
+
+from cuonnx.compiler.stages import Stage, Tier
+from cuonnx.ir.dtypes import ON_GPU, Array
+from cuonnx.ir.evaluator import Constants, Evaluator
+from cuonnx.runtime.device import Device
+
+
+class EvaluatedStage:
+    def __init__(self, stage: Stage, symbol_count: int, constants: Constants, device: Device | None) -> None:
+        self.stage = stage
+        self._evaluator = Evaluator(stage.outputs, symbol_count, constants)
+        self._device = device
+
+    def run(
+        self, values: Mapping[str | int, Array], sizes: tuple[int, ...], to_host: Container[int], warm_up: bool
+    ) -> dict[int, Array]:
+        on_host = self.stage.tier == Tier.NUMPY
+        inputs = {key: self._moved(values[key], on_host) for key in self._evaluator.inputs}
+        results = zip(self.stage.keys, self._evaluator(inputs, sizes), strict=True)
+        return {key: self._moved(array, key in to_host) for key, array in results}
+
+    def _moved(self, array: Array, to_host: bool) -> Array:
+        if self._device is None or array.dtype not in ON_GPU:
+            return array
+        if to_host:
+            return np.asarray(self._device.to_host(array) if self._device.owns(array) else array)
+        return self._device.xp.asarray(array)

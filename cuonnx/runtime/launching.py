@@ -1,0 +1,72 @@
+"""Turns the launches of a Plan into functions, once their addresses and bounds are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cuonnx.compiler.calls import Linear
+from cuonnx.compiler.fusion import Fusion
+from cuonnx.compiler.plan import Plan
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.primitives import BAD_INDEX
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels import attention, fused, matmul
+from cuonnx.kernels.matmul import Problem, Product
+from cuonnx.kernels.source import Kernel
+from cuonnx.runtime.buckets import Bounds
+from cuonnx.runtime.device import Device, Launch
+
+Work: TypeAlias = Kernel | Product
+Choose: TypeAlias = Callable[[Problem], int]
+
+
+class Launcher:
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self._device = device
+        self.work: dict[Tensor, Work] = {}  # by the root of each launch
+        for launch in (*plan.setup, *plan.launches):
+            if isinstance(launch, Fusion):
+                self.work[launch.root] = fused.generate(launch, plan.storage)
+            elif isinstance(launch.root.op, Linear):
+                self.work[launch.root] = matmul.describe(launch.root)
+            else:
+                self.work[launch.root] = attention.generate(launch.root, plan.storage)
+        self._kernels = {x: work for x, work in self.work.items() if isinstance(work, Kernel)}
+        self._functions: dict[bool, dict[Tensor, Any]] = {}
+        # Kernels write their faults straight to the host, so a call pays no copy to see them.
+        self._checked = [x for x, kernel in self._kernels.items() if kernel.checks]
+        self._faults = np.zeros(0, np.int32)
+        if self._checked:
+            self._faults = device.allocate_pinned(4 * len(self._checked)).view(np.int32)
+            self._faults[:] = 0
+        self._no_faults = self._faults.tobytes()
+
+    def bind(
+        self, root: Tensor, addresses: Mapping[Tensor, int], sizes: int, bounds: Bounds, choose: Choose
+    ) -> Launch:
+        work = self.work[root]
+        pointers = [addresses[x] for x in work.buffers]
+        if isinstance(work, Product):
+            problem, operands = work.resolve(pointers, bounds.capacity, bounds.exact)
+            return self._device.matmul(problem).bind(operands, work.op.alpha, choose(problem))
+        fault = self._faults.ctypes.data + 4 * self._checked.index(root) if work.checks else 0
+        function, geometry = self._loaded(bounds.wide)[root], work.geometry(bounds.capacity)
+        return self._device.bind(function, geometry, work.shared_bytes, [sizes, fault, *pointers])
+
+    def raise_faults(self) -> None:
+        """Report an index that was out of range. The GPU must have finished."""
+        if self._faults.tobytes() != self._no_faults:
+            first = int(self._faults.nonzero()[0][0])
+            origin = self._kernels[self._checked[first]].checks[self._faults[first] - 1]
+            self._faults[:] = 0
+            raise InvalidArgument(f"{origin}: {BAD_INDEX}")
+
+    def _loaded(self, wide: bool) -> dict[Tensor, Any]:
+        if wide not in self._functions:
+            kernels: Sequence[Kernel] = list(self._kernels.values())
+            functions = self._device.load(kernels, wide=wide)
+            self._functions[wide] = dict(zip(self._kernels, functions, strict=True))
+        return self._functions[wide]

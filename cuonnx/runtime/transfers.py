@@ -1,0 +1,122 @@
+"""Copies between the host and the GPU, always through pinned memory."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from cuonnx.ir.dtypes import Array, DType
+from cuonnx.runtime.device import Device, aligned
+
+_CHUNK = 1 << 20  # what one thread copies before the GPU can start on it
+_LEAST_STAGING = 1 << 20
+_MOST_STAGING = 16 << 20
+_LEAST_LENT = 1 << 19  # a smaller output is cheaper to copy than to find a block for
+_MOST_LENT = 256 << 20
+
+
+class Transfers:
+    """Copies are asynchronous, and have all arrived after `finish`."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="cuonnx")
+        self._pool = _PinnedPool(device)
+        self._staging = np.empty(0, np.uint8)
+        self._start = self._used = 0
+        self._arrivals: list[tuple[Array, Array]] = []
+
+    def upload(self, address: int, array: Array) -> None:
+        """`array` is on the host or the GPU. A host array may be changed as soon as this returns."""
+        device = self._device
+        if device.owns(array):
+            dense = array if array.flags.c_contiguous else array.copy(order="C")
+            device.copy(address, device.address(dense), dense.nbytes)
+        elif array.nbytes <= _CHUNK:
+            at = self._stage(array.nbytes)
+            np.ndarray(array.shape, array.dtype, self._staging, at)[...] = array
+            device.copy(address, self._start + at, array.nbytes)
+        else:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            for done in range(0, data.size, _MOST_STAGING):
+                self._upload_in_chunks(address + done, data[done : done + _MOST_STAGING])
+
+    def download(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        """An array that belongs to the caller."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _LEAST_LENT:
+            result, at = np.empty(shape, dtype), self._stage(size)
+            self._device.copy(self._start + at, address, size)
+            self._arrivals.append((result, np.ndarray(shape, dtype, self._staging, at)))
+        else:
+            result = self._pool.lend(size).view(dtype).reshape(shape)
+            self._device.copy(result.ctypes.data, address, size)
+        return result
+
+    def finish(self) -> None:
+        self._device.synchronize()
+        arrivals, self._arrivals, self._used = self._arrivals, [], 0
+        for result, staged in arrivals:
+            result[...] = staged
+
+    def _upload_in_chunks(self, address: int, data: Array) -> None:
+        at = self._stage(data.size)
+        staged = self._staging[at : at + data.size]
+
+        def fill(start: int) -> int:
+            staged[start : start + _CHUNK] = data[start : start + _CHUNK]
+            return start
+
+        for start in self._threads.map(fill, range(0, data.size, _CHUNK)):
+            self._device.copy(address + start, self._start + at + start, min(_CHUNK, data.size - start))
+
+    def _stage(self, size: int) -> int:
+        """The offset of `size` free bytes of staging memory."""
+        if self._used + size > self._staging.size:
+            wanted = min(max(2 * (self._used + size), _LEAST_STAGING), _MOST_STAGING)
+            self.finish()
+            if wanted > self._staging.size:
+                self._staging = self._device.allocate_pinned(wanted)
+                self._start = self._staging.ctypes.data
+        at, self._used = self._used, self._used + aligned(size)
+        return at
+
+
+class _PinnedPool:
+    """Pinned blocks for large outputs. A block comes back when the last view of it is dropped."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._free: dict[int, list[Array]] = defaultdict(list)
+        self._total = 0
+
+    def lend(self, size: int) -> Array:
+        """Bytes that are pinned, unless callers hold on to too many already."""
+        length = 1 << (size - 1).bit_length()
+        home = next((self._free[n] for n in sorted(self._free) if n >= length and self._free[n]), None)
+        if home is None:
+            if self._total + length > _MOST_LENT:
+                self._release_free_blocks()
+            if self._total + length > _MOST_LENT:
+                return np.empty(size, np.uint8)
+            home = self._free[length]
+            home.append(self._device.allocate_pinned(length))
+            self._total += length
+        return np.asarray(_Loan(home, size))
+
+    def _release_free_blocks(self) -> None:
+        for blocks in self._free.values():
+            while blocks:
+                self._total -= blocks.pop().size
+
+
+class _Loan:
+    def __init__(self, home: list[Array], size: int) -> None:
+        self._home, self._block = home, home.pop()
+        self.__array_interface__ = self._block[:size].__array_interface__
+
+    def __del__(self) -> None:
+        self._home.append(self._block)

@@ -1,0 +1,65 @@
+"""Chooses among cuBLASLt's algorithms by timing whole replays.
+
+A product timed alone finds its weights in the cache and no neighbour to overlap with, so it
+ranks the algorithms differently from a real call.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+
+from cuonnx.kernels import cache
+from cuonnx.kernels.matmul import Problem
+from cuonnx.runtime.device import Device, Launch
+
+CALLS_FOR_EACH_PROBLEM = 500  # tuning takes about as long as this many calls, for each Problem
+_REPEATS = 9
+_LEAST_GAIN = 0.002
+
+
+class Tuner:
+    def __init__(self, device: Device, *, enabled: bool) -> None:
+        self._device, self._enabled = device, enabled
+        self._choices: dict[Problem, int | None] = {}
+
+    def choice(self, problem: Problem) -> int:
+        """The rank, among the library's own guesses, of the algorithm to use."""
+        return self._tuned(problem) or 0
+
+    def untuned(self, problems: Iterable[Problem]) -> list[Problem]:
+        return [problem for problem in problems if self._enabled and self._tuned(problem) is None]
+
+    def tune(self, problems: Iterable[Problem], capture: Callable[[], Launch]) -> None:
+        """`capture` makes a replay with the present choices, which must be harmless to run."""
+        for problem in self.untuned(problems):
+            replays = []
+            try:
+                for rank in range(self._device.matmul(problem).algorithms()):
+                    self._choices[problem] = rank
+                    replays.append(capture())
+            finally:
+                self._choices[problem] = None
+            # In turns, so that a drifting clock favours none.
+            rounds = [[*map(self._time, replays)] for _ in range(_REPEATS)]
+            seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
+            seconds[0] *= 1 - _LEAST_GAIN
+            best = self._choices[problem] = seconds.index(min(seconds))
+            cache.store(self._key(problem), bytes([best]))
+
+    def _tuned(self, problem: Problem) -> int | None:
+        if self._enabled and problem not in self._choices:
+            stored = cache.load(self._key(problem))
+            self._choices[problem] = stored[0] if stored else None
+        return self._choices.get(problem)
+
+    def _key(self, problem: Problem) -> str:
+        return f"{self._device.identity}: {problem}"
+
+    def _time(self, replay: Launch) -> float:
+        start = time.perf_counter()
+        replay(self._device.stream)
+        replay(self._device.stream)
+        self._device.synchronize()
+        return time.perf_counter() - start

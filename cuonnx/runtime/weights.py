@@ -1,0 +1,81 @@
+"""A session's weights on the GPU: laid out once, kept once, and shared by every Plan."""
+
+from __future__ import annotations
+
+from cuonnx.compiler.plan import Plan
+from cuonnx.ir import graph
+from cuonnx.ir import primitives as p
+from cuonnx.ir.tensor import Tensor
+from cuonnx.runtime.buckets import Bounds, needs_wide_indices
+from cuonnx.runtime.device import Device, Memory, aligned
+from cuonnx.runtime.launching import Launcher
+from cuonnx.runtime.transfers import Transfers
+
+
+class Weights:
+    def __init__(self, device: Device, transfers: Transfers) -> None:
+        self.size = 0
+        self._device, self._transfers = device, transfers
+        self._numbering = graph.Numbering()
+        self._addresses: dict[tuple[int, object], int] = {}
+        self._blocks: list[Memory] = []
+
+    def prepare(self, plan: Plan, launcher: Launcher) -> dict[Tensor, int]:
+        """The address of each static tensor that the Plan's calls read."""
+        used = [x for launch in plan.launches for x in launcher.work[launch.root].buffers]
+        used += [x.base for x in plan.outputs if x.size != 0]
+        wanted = [x for x in dict.fromkeys(used) if x.static]
+        numbers = self._numbering.of(wanted)
+        keys = {x: (numbers[x], plan.storage[x]) for x in wanted}
+        missing = [x for x in wanted if keys[x] not in self._addresses]
+        if missing:
+            block, addresses = self._allocate(missing, plan)
+            self._fill(addresses, plan, launcher)
+            self._blocks.append(block)
+            self._addresses.update((keys[x], addresses[x]) for x in missing)
+            self.size += sum(_bytes(x, plan) for x in missing)
+        return {x: self._addresses[keys[x]] for x in wanted}
+
+    def _allocate(self, tensors: list[Tensor], plan: Plan) -> tuple[Memory, dict[Tensor, int]]:
+        block = self._device.allocate(sum(_bytes(x, plan) for x in tensors))
+        addresses, end = {}, block.ptr
+        for x in tensors:
+            addresses[x], end = end, end + _bytes(x, plan)
+        return block, addresses
+
+    def _fill(self, targets: dict[Tensor, int], plan: Plan, launcher: Launcher) -> None:
+        """Run the Plan's setup. What is only needed on the way is freed after each launch."""
+        needed, steps = set(targets), []
+        for launch in reversed(plan.setup):
+            if not needed.isdisjoint(launch.writes):
+                steps.append(launch.root)
+                needed.update(launcher.work[launch.root].buffers)
+        steps.reverse()
+        last_use = {x: root for root in steps for x in launcher.work[root].buffers}
+        addresses = dict(targets)
+        scratch: dict[Tensor, Memory] = {}
+        bounds = Bounds({}, {}, needs_wide_indices(int(x.size) for x in graph.ordered(steps)))
+        self._upload(targets)
+        for root in steps:
+            buffers = launcher.work[root].buffers
+            for x in buffers:
+                if x not in addresses:
+                    scratch[x], placed = self._allocate([x], plan)
+                    self._upload(placed)
+                    addresses |= placed
+            launcher.bind(root, addresses, 0, bounds, lambda problem: 0)(self._device.stream)
+            self._transfers.finish()
+            for x in buffers:
+                if last_use[x] is root:
+                    scratch.pop(x, None)
+        self._transfers.finish()
+        launcher.raise_faults()
+
+    def _upload(self, addresses: dict[Tensor, int]) -> None:
+        for x, address in addresses.items():
+            if isinstance(x.op, p.Constant):
+                self._transfers.upload(address, x.op.array.astype(x.dtype, copy=False))
+
+
+def _bytes(x: Tensor, plan: Plan) -> int:
+    return aligned(int(x.size) * plan.storage[x].itemsize)

@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+from tests.support import TIERS
+
+
+@pytest.fixture(params=TIERS)
+def tier(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_disk_cache(tmp_path_factory):
+    os.environ["CUONNX_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,0 +1,165 @@
+"""A Device that is really the CPU. It runs the real Plans, arena and CUDA source."""
+
+import contextlib
+import ctypes
+import threading
+import weakref
+
+import numpy as np
+
+from cuonnx.compiler import Target
+from cuonnx.ir.dtypes import computed
+from tests.double import build
+
+GUARD = 4096  # bytes on both sides of an allocation that must stay as they are
+_functions = {}
+_one_kernel_at_a_time = threading.Lock()
+
+
+class DeviceArray(np.ndarray):
+    """What stands for a CuPy array."""
+
+
+class ArrayModule:
+    """What stands for CuPy."""
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def asarray(self, array):
+        return np.asarray(array).view(DeviceArray)
+
+    def ElementwiseKernel(self, inputs, outputs, operation, name):
+        from cuonnx.ir.special import erf
+
+        assert operation == "y = erf(x)"
+        return lambda x: erf(np, np.asarray(x))
+
+
+class Memory:
+    """It starts as NaN, so a read of what nothing wrote spoils the result."""
+
+    def __init__(self, size):
+        self.block = np.full(size + 3 * GUARD, 0xFF, np.uint8)
+        self.start = GUARD + -self.block.ctypes.data % 256
+        self.size = size
+        self.ptr = self.block.ctypes.data + self.start
+
+    def check_guards(self):
+        assert (self.block[: self.start] == 0xFF).all()
+        assert (self.block[self.start + self.size :] == 0xFF).all()
+
+
+class Matmul:
+    def __init__(self, device, problem):
+        self.device, self.problem = device, problem
+
+    def algorithms(self):
+        return 2
+
+    def bind(self, pointers, alpha, choice):
+        problem = self.problem
+        batch, rows, columns, inner = problem.batch, problem.rows, problem.columns, problem.inner
+
+        def operand(address, layout, height, width):
+            assert address % layout.alignment == 0
+            assert layout.pitch >= (width if layout.by_rows else height)
+            strides = (layout.pitch, 1) if layout.by_rows else (1, layout.pitch)
+            return view(address, (batch, height, width), (layout.batch_stride, *strides))
+
+        def view(address, shape, strides):
+            return self.device.view(address, problem.dtype, shape, strides)
+
+        def launch(stream):
+            a = operand(pointers.a, problem.a, rows, inner)
+            b = operand(pointers.b, problem.b, inner, columns)
+            result = view(pointers.result, (batch, rows, columns), (rows * columns, columns, 1))
+            assert not np.shares_memory(result, a)
+            with np.errstate(all="ignore"):
+                wide = computed(problem.dtype)
+                y = a.astype(wide) @ b.astype(wide) * wide.type(alpha)
+                if problem.bias:
+                    y += view(pointers.bias, (columns,), (1,)).astype(wide)
+                if problem.gelu:
+                    y = y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))
+                result[...] = y
+
+        return launch
+
+
+class CpuDevice:
+    xp = ArrayModule()
+    identity = "the test double"
+    stream = 0
+
+    def __init__(self, *, tf32, architecture=90):
+        self.target = Target(architecture, tf32)
+        self._allocations = weakref.WeakSet()
+
+    def activate(self, *, follow_caller):
+        return contextlib.nullcontext()
+
+    def synchronize(self):
+        for memory in self._allocations:
+            memory.check_guards()
+
+    def allocate(self, size):
+        self._allocations.add(memory := Memory(size))
+        return memory
+
+    def view(self, address, dtype, shape, strides):
+        """NumPy checks that it lies inside one allocation."""
+        (memory,) = (m for m in self._allocations if m.ptr <= address < m.ptr + m.size)
+        inside = memory.block[memory.start : memory.start + memory.size]
+        steps = [stride * dtype.itemsize for stride in strides]
+        return np.ndarray(shape, dtype, inside, address - memory.ptr, steps)
+
+    def allocate_pinned(self, size):
+        return np.full(size, 0xFF, np.uint8)
+
+    def copy(self, to, source, size):
+        ctypes.memmove(to, source, size)
+
+    def empty(self, shape, dtype):
+        return DeviceArray(shape, dtype)
+
+    def owns(self, array):
+        return isinstance(array, DeviceArray)
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def to_host(self, array):
+        return np.array(array)
+
+    def load(self, kernels, *, wide):
+        names = {kernel.source(wide=wide): kernel.name for kernel in kernels}
+        new = [source for source in names if source not in _functions]
+        if new:
+            _functions.update(zip(new, build.entry_points(new, map(names.get, new)), strict=True))
+        return [_functions[kernel.source(wide=wide)] for kernel in kernels]
+
+    def bind(self, function, geometry, shared, pointers):
+        blocks, x, y = geometry
+        assert blocks > 0
+        assert x * y in range(32, 1025, 32)
+        table = (ctypes.c_void_p * len(pointers))(*pointers)
+
+        def launch(stream):
+            with _one_kernel_at_a_time:
+                finished = build.fibers().launch(function, table, blocks, x, y, shared) & 1
+            assert finished, "some threads never reach a barrier"
+
+        return launch
+
+    def matmul(self, problem):
+        return Matmul(self, problem)
+
+    def capture(self, launches):
+        launches = list(launches)
+
+        def replay(stream):
+            for launch in launches:
+                launch(stream)
+
+        return replay

@@ -1,0 +1,14 @@
+// The threads of a block as fibers, which take turns at barriers.
+#pragma once
+
+struct Coordinates { unsigned x, y; };
+extern Coordinates threadIdx, blockIdx, blockDim;
+
+int lane_id();
+int __syncthreads_and(int condition);
+inline void __syncthreads() { __syncthreads_and(1); }
+const void* exchange(const void* mine, unsigned long size);
+void* shared_memory(unsigned long size);
+void copy_async(void* shared, const void* global, bool present);
+void close_copy_group();
+void complete_copies(unsigned long groups_left);

@@ -1,0 +1,105 @@
+"""Sessions in each tier, on a real GPU if there is one and on the test double if not."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+
+import cuonnx
+from cuonnx.api import providers
+from cuonnx.ir.dtypes import BFLOAT16, FLOATS
+from cuonnx.runtime.compiled import CompiledStage
+from tests.double import CpuDevice
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+TIERS = ("compiled", "cupy", "numpy")
+HAS_GPU = cuonnx.get_device() == "GPU"
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+# The name of each float type in ONNX text, and the error to expect of a few operations in it.
+FLOAT_TYPES = {
+    "float": (np.dtype("f4"), 1e-5),
+    "float16": (np.dtype("f2"), 2e-3),
+    "bfloat16": (BFLOAT16, 1.6e-2),
+    "double": (np.dtype("f8"), 1e-12),
+}
+
+
+def parse(text, opset=20, **weights):
+    """A model from the text of its graph, with arrays as further initializers."""
+    header = "" if text.lstrip().startswith("<") else f'<ir_version: 10, opset_import: ["" : {opset}]>'
+    model = onnx.parser.parse_model(header + text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
+    return model
+
+
+def open_session(model, tier="compiled", *, tf32=False, options=None, double=False, **cuda_options):
+    model = parse(model) if isinstance(model, str) else model
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    options = options or cuonnx.SessionOptions()
+    if tier == "numpy":
+        return cuonnx.InferenceSession(source, options, [providers.CPU])
+    if tier == "cupy":
+        options.graph_optimization_level = cuonnx.GraphOptimizationLevel.ORT_DISABLE_ALL
+    arguments = (source, options, [(providers.CUDA, {"use_tf32": tf32, **cuda_options})])
+    if HAS_GPU and not double:
+        return cuonnx.InferenceSession(*arguments)
+    stand_ins = {"find_gpus": lambda: (1, ""), "open_device": lambda _: CpuDevice(tf32=tf32)}
+    with mock.patch.multiple(providers, **stand_ins):
+        return cuonnx.InferenceSession(*arguments)
+
+
+def oracle(model):
+    """onnxruntime on the CPU, unoptimised, because its optimiser changes some answers."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 2
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def runners(session):
+    """Every stage of every Program so far."""
+    pending = [branch for branches in session._engine.programs.values() for branch in branches]
+    found = []
+    while pending:
+        branch = pending.pop(0)
+        found += branch.runners
+        pending += branch.next
+    return found
+
+
+def plans(session):
+    return [runner.plan for runner in runners(session) if isinstance(runner, CompiledStage)]
+
+
+def launches(session):
+    """What the one Plan launches in a call: "Fusion", "Linear" or "Attention" for each."""
+    (plan,) = plans(session)
+    return [type(x if hasattr(x, "members") else x.root.op).__name__ for x in plan.launches]
+
+
+def walks(session):
+    return session._engine.walks
+
+
+def normal(shape, dtype=np.float32, seed=0, scale=1.0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
+
+
+def assert_close(actual, expected, tolerance=1e-5, *, atol=None, message=""):
+    """Floats within a tolerance, with NaN equal to NaN; anything else exactly."""
+    expected = np.asarray(expected)
+    assert type(actual) is np.ndarray, message
+    assert actual.shape == expected.shape, message
+    if actual.dtype in FLOATS:
+        atol = tolerance if atol is None else atol
+        wide = actual.astype("f8"), expected.astype("f8")
+        np.testing.assert_allclose(*wide, rtol=tolerance, atol=atol, err_msg=message)
+    else:
+        np.testing.assert_array_equal(actual, expected, err_msg=message)

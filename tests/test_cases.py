@@ -1,0 +1,34 @@
+"""Small models of the kinds that trip engines; see cases/README.md."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import assert_close, open_session
+
+CASES = sorted(path.parent for path in (Path(__file__).parent / "cases").glob("*/case.json"))
+
+
+def part(run, prefix):
+    return {name.removeprefix(prefix): run[name] for name in run if name.startswith(prefix)}
+
+
+@pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
+def test_case_holds(folder, tier):
+    case = json.loads((folder / "case.json").read_text())
+    session = open_session((folder / "model.onnxtxt").read_text(), tier)
+    names = [output.name for output in session.get_outputs()]
+    runs = [dict(np.load(path)) for path in sorted(folder.glob("run_*.npz"))] * 4
+    feeds = [{name: array.copy() for name, array in part(run, "in:").items()} for run in runs]
+
+    results = [session.run(None, feed) for feed in feeds]
+
+    for run, feed, outputs in zip(runs, feeds, results, strict=True):
+        for name, actual in zip(names, outputs, strict=True):
+            expected = run[f"out:{name}"]
+            assert actual.dtype == expected.dtype, name
+            assert_close(actual, expected, case["rtol"], atol=case["atol"], message=name)
+        for name, array in part(run, "in:").items():
+            np.testing.assert_array_equal(feed[name], array)
