@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,7 @@ class Variant:
 
     model: str  # "bert" or "gpt2"
     precision: str  # "fp16" or "fp32"
-    exporter: str  # "dynamo" or "torchscript"
+    exporter: str = "dynamo"  # or "torchscript"
 
     def __str__(self) -> str:
         return f"{self.model}-{self.precision}-{self.exporter}"
@@ -28,12 +27,18 @@ class Variant:
         return folder / f"{self}.onnx"
 
 
-def text_feeds(batch: int, length: int = LENGTH, seed: int = 0) -> dict[str, np.ndarray]:
+FIXED = [Variant(model, precision) for model in ("bert", "gpt2") for precision in PRECISIONS]
+STARTED = [Variant("bert", "fp16"), Variant("bert", "fp32"), Variant("bert", "fp32", "torchscript")]
+
+
+def text_feeds(
+    batch: int, length: int = LENGTH, seed: int = 0, vocabulary: int = VOCABULARY
+) -> dict[str, np.ndarray]:
     """Random tokens under a mask that pads up to a quarter of each row."""
     random = np.random.default_rng(seed)
     used = random.integers(length - length // 4, length + 1, (batch, 1))
     return {
-        "input_ids": random.integers(0, VOCABULARY, (batch, length), dtype=np.int64),
+        "input_ids": random.integers(0, vocabulary, (batch, length), dtype=np.int64),
         "attention_mask": (np.arange(length) < used).astype(np.int64),
     }
 
@@ -63,11 +68,11 @@ def module(model: str, precision: str, **config):
     return Body(inner).eval().to(getattr(torch, PRECISIONS[precision]))
 
 
-def export(variant: Variant, path: Path, **config) -> None:
+def export(variant: Variant, path: Path, opset: int = 20, **config) -> None:
     """Write the variant with a free batch size and length."""
     import torch
 
-    feeds = text_feeds(2, 24)
+    feeds = text_feeds(2, 24, vocabulary=config.get("vocab_size", VOCABULARY))
     names = list(feeds)
     free = {0: "batch", 1: "length"}
     if variant.exporter == "dynamo":
@@ -80,11 +85,7 @@ def export(variant: Variant, path: Path, **config) -> None:
         path,
         input_names=names,
         output_names=["hidden"],
-        opset_version=20,
+        opset_version=opset,
         verbose=False,
         **how,
     )
-
-
-if __name__ == "__main__":
-    export(Variant(*sys.argv[1].split("-")), Path(sys.argv[2]))

@@ -29,7 +29,9 @@ FLOAT_TYPES = {
 
 def parse(text, opset=20, **weights):
     """A model from the text of its graph, with arrays as further initializers."""
-    header = "" if text.lstrip().startswith("<") else f'<ir_version: 10, opset_import: ["" : {opset}]>'
+    header = (
+        "" if text.lstrip().startswith("<") else f'<ir_version: 10, opset_import: ["" : {opset}]>'
+    )
     model = onnx.parser.parse_model(header + text)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
     return model

@@ -29,8 +29,12 @@ class Feeds:
             raise InvalidArgument(f"the feeds must be a dict, not {type(given).__name__}")
         if not self._required <= given.keys() <= self._inputs.keys():
             check_names("input", given, self._inputs)
-            missing = [name for name in self._inputs if name in self._required and name not in given]
-            raise MissingInput(f"required inputs {missing} are missing from the feeds {list(given)}")
+            missing = [
+                name for name in self._inputs if name in self._required and name not in given
+            ]
+            raise MissingInput(
+                f"required inputs {missing} are missing from the feeds {list(given)}"
+            )
         return {
             name: self._checked(declared, given[name])
             for name, declared in self._inputs.items()

@@ -50,7 +50,10 @@ def find_gpus() -> tuple[int, str]:
     try:
         return cuda.device_count(), ""
     except RuntimeError as error:
-        return 0, f"{error}; check that `nvidia-smi` shows a GPU, and a CUDA version that suits CuPy's"
+        return (
+            0,
+            f"{error}; check that `nvidia-smi` shows a GPU, and a CUDA version that suits CuPy's",
+        )
 
 
 def open_device(options: Mapping[str, str]) -> Device:
@@ -59,18 +62,26 @@ def open_device(options: Mapping[str, str]) -> Device:
     return CudaDevice(int(options["device_id"]), tf32=options["use_tf32"] == "1")
 
 
-def choose(providers: Providers | None, options: Sequence[Options] | None) -> dict[str, dict[str, str]]:
+def choose(
+    providers: Providers | None, options: Sequence[Options] | None
+) -> dict[str, dict[str, str]]:
     """The providers that a session will have, best first, with all their options as strings."""
     wanted = _pair_up(providers or get_available_providers(), options)
     for name in wanted.keys() - _DEFAULTS.keys():
         warnings.warn(f"cuonnx has no {name}, and passes over it", stacklevel=3)
     chosen = {name: _complete(name, given) for name, given in wanted.items() if name in _DEFAULTS}
-    if next(iter(chosen), CPU) == CUDA:  # Every node can run on the CPU, so what follows it is moot.
+    if (
+        next(iter(chosen), CPU) == CUDA
+    ):  # Every node can run on the CPU, so what follows it is moot.
         count, problem = find_gpus()
         if not count:
-            warnings.warn(f"{CUDA} is not available, so the model runs on the CPU: {problem}", stacklevel=3)
+            warnings.warn(
+                f"{CUDA} is not available, so the model runs on the CPU: {problem}", stacklevel=3
+            )
         elif chosen[CUDA]["device_id"] not in map(str, range(count)):
-            raise InvalidArgument(f"device_id is {chosen[CUDA]['device_id']}, but there are {count} GPUs")
+            raise InvalidArgument(
+                f"device_id is {chosen[CUDA]['device_id']}, but there are {count} GPUs"
+            )
         else:
             return {CUDA: chosen[CUDA], CPU: chosen.get(CPU, {})}
     return {CPU: chosen.get(CPU, {})}

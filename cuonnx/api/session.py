@@ -69,7 +69,10 @@ class InferenceSession:
         self._engine = Engine(graph, device, settings)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: None = None,
     ) -> list[Array]:
         """The named outputs, or all of them, as new arrays.
 
@@ -77,7 +80,9 @@ class InferenceSession:
         """
         return self._engine.run(self._feeds(input_feed), self._outputs(output_names))
 
-    def warmup(self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> None:
+    def warmup(
+        self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None
+    ) -> None:
         """Compile, tune and capture now for feeds of these sizes, instead of as calls earn it."""
         self._engine.run(self._feeds(input_feed), self._outputs(output_names), warm_up=True)
 
@@ -113,4 +118,6 @@ def _node_arg(declared: Declaration) -> NodeArg:
 
 
 def _with_sizes(declared: Declaration, sizes: Mapping[Any, int]) -> Declaration:
-    return replace(declared, shape=declared.shape and tuple(sizes.get(n, n) for n in declared.shape))
+    return replace(
+        declared, shape=declared.shape and tuple(sizes.get(n, n) for n in declared.shape)
+    )

@@ -87,7 +87,9 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
     time it decides on that tensor.
     """
     cost, weights = _costs(order), _weights(order)
-    needed_by = {x.base: len(order) for x in outputs}  # the first position that reads it from memory
+    needed_by = {
+        x.base: len(order) for x in outputs
+    }  # the first position that reads it from memory
     readers: dict[Tensor, dict[tuple[Fusion, Index], None]] = defaultdict(dict)
     unknown = (f"u{n}" for n in itertools.count())
     fusions = []

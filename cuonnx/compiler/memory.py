@@ -29,7 +29,9 @@ def storage_types(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Te
     large: set[Tensor] = set()
     for x in order:
         if x.dtype in HALVES and x not in as_declared and not isinstance(x.op, p.Call):
-            grows = x.op in (p.Map("pow"), p.Map("exp")) or (x.op == p.Map("mul") and len(set(x.args)) == 1)
+            grows = x.op in (p.Map("pow"), p.Map("exp")) or (
+                x.op == p.Map("mul") and len(set(x.args)) == 1
+            )
             inherits = any(arg in large and arg.size == x.size for arg in x.args)
             if isinstance(x.op, p.Reduce) or grows or inherits:
                 large.add(x)
@@ -53,11 +55,15 @@ def assign_slots(
     for n, step in enumerate(steps):
         for x in step.writes:
             size = hint(x.size) * storage[x].itemsize
-            slot = min(free, key=lambda s: (room[s] < size, abs(room[s] - size)), default=len(slots))
+            slot = min(
+                free, key=lambda s: (room[s] < size, abs(room[s] - size)), default=len(slots)
+            )
             if slot == len(slots):
                 slots.append([])
             free.discard(slot)
             slots[slot].append(x)
             place[x], room[slot] = slot, max(size, room.get(slot, 0))
-        free.update(place[x] for x in (*step.writes, *step.reads) if x in place and last_use[x] == n)
+        free.update(
+            place[x] for x in (*step.writes, *step.reads) if x in place and last_use[x] == n
+        )
     return slots

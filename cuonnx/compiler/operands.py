@@ -59,7 +59,9 @@ def matrix(x: Tensor) -> Matrix | None:
         expected *= size
     for by_rows, outer, inner in ((True, -2, -1), (False, -1, -2)):
         pitch = x.shape[inner] if x.shape[outer] == 1 else view.strides[outer]
-        if (x.shape[inner] == 1 or view.strides[inner] == 1) and nonnegative(pitch - x.shape[inner]):
+        if (x.shape[inner] == 1 or view.strides[inner] == 1) and nonnegative(
+            pitch - x.shape[inner]
+        ):
             return Matrix(view.offset, pitch, by_rows, step)
     return None
 
@@ -86,7 +88,9 @@ def lay_out(x: Tensor) -> Tensor | None:
         args = [_left_matrix(a), _right_matrix(b), *map(contiguous, bias)]
     elif isinstance(x.op, Attention):
         args = [y if _has_aligned_rows(y) else _copy(y) for y in x.args[:3]]
-        args += [y if strided(y) else _copy(y.compact(y.shape)).broadcast(y.shape) for y in x.args[3:]]
+        args += [
+            y if strided(y) else _copy(y.compact(y.shape)).broadcast(y.shape) for y in x.args[3:]
+        ]
     else:
         return None
     return Tensor(x.op, args, x.shape, x.dtype)

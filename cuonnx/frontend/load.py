@@ -118,7 +118,9 @@ def _declaration(proto: onnx.ValueInfoProto) -> Declaration:
     if tensor.elem_type not in onnx.TensorProto.DataType.values():
         raise Unsupported(f"{proto.name!r} has the unknown element type {tensor.elem_type}")
     shape = tuple(
-        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or None
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else size.dim_param or None
         for size in tensor.shape.dim
     )
     return Declaration(
@@ -132,7 +134,9 @@ def _declaration(proto: onnx.ValueInfoProto) -> Declaration:
 def _sorted(nodes: list[Node]) -> tuple[Node, ...]:
     """The standard asks for nodes in order, but onnxruntime takes any."""
     makers = {name: n for n, node in enumerate(nodes) for name in node.outputs if name}
-    needs = {n: [makers[name] for name in node.reads if name in makers] for n, node in enumerate(nodes)}
+    needs = {
+        n: [makers[name] for name in node.reads if name in makers] for n, node in enumerate(nodes)
+    }
     if all(earlier < n for n, others in needs.items() for earlier in others):
         return tuple(nodes)
     try:

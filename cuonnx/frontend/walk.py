@@ -31,7 +31,11 @@ def walk(
     Each earlier segment is handed to `run`, which answers with `as_sizes` of its first output.
     """
     walker = _Walker(run)
-    inputs = {d.name: walker.input(d.name, feeds[d.name], d.shape) for d in graph.inputs if d.name in feeds}
+    inputs = {
+        d.name: walker.input(d.name, feeds[d.name], d.shape)
+        for d in graph.inputs
+        if d.name in feeds
+    }
     return walker.segment(walker.graph(graph, inputs, outputs), final=True)
 
 
@@ -57,7 +61,9 @@ class _Walker:
             shape.append(size if declared and isinstance(declared[axis], int) else symbol)
         return make(p.Input(name), [], tuple(shape), feed.dtype)
 
-    def graph(self, graph: Graph, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> list[Tensor]:
+    def graph(
+        self, graph: Graph, inputs: Mapping[str, Tensor], outputs: Sequence[str]
+    ) -> list[Tensor]:
         scope = {name: constant(array) for name, array in graph.initializers.items()} | dict(inputs)
         self._scopes.append(scope)
         nodes = graph.nodes_for(outputs)
@@ -87,7 +93,9 @@ class _Walker:
             for name, value in node.attributes.items()
         }
         try:
-            results = node.operator(inputs, attributes, partial(self._read, node), len(node.outputs))
+            results = node.operator(
+                inputs, attributes, partial(self._read, node), len(node.outputs)
+            )
             if any(node.outputs[len(results) :]):
                 raise InvalidGraph(f"it gives {len(results)} outputs, not {len(node.outputs)}")
         except (Error, ValueError, TypeError, LookupError, ArithmeticError) as error:

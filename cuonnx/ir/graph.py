@@ -12,7 +12,9 @@ Uses: TypeAlias = Counter[Tensor]
 Rule: TypeAlias = Callable[[Tensor, Uses], Tensor | None]
 
 
-def ordered(outputs: Iterable[Tensor], stop: Callable[[Tensor], bool] | None = None) -> list[Tensor]:
+def ordered(
+    outputs: Iterable[Tensor], stop: Callable[[Tensor], bool] | None = None
+) -> list[Tensor]:
     """`outputs` and all that they depend on, operands first, up to but without `stop`."""
     order: list[Tensor] = []
     seen: set[Tensor] = set()

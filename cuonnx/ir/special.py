@@ -10,7 +10,15 @@ import numpy as np
 from cuonnx.ir.dtypes import FLOAT32, Array
 
 # erf(x) = tanh(x * P(x * x)), fitted on [0, 4] and good to 2e-7. At 5 it has reached 1.
-_ERF = (1.12837933, 0.102767849, -1.8861784e-4, -6.22651682e-4, 8.87052106e-5, -5.83818863e-6, 1.51240393e-7)
+_ERF = (
+    1.12837933,
+    0.102767849,
+    -1.8861784e-4,
+    -6.22651682e-4,
+    8.87052106e-5,
+    -5.83818863e-6,
+    1.51240393e-7,
+)
 _BLOCK = 1 << 15  # elements that stay in the cache for the whole polynomial
 
 

@@ -61,7 +61,9 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
         f"const Index batch = quotient(which, {spell(heads)}), head = which - batch * {spell(heads)};",
         f"if (batch >= {spell(batch)}) return;",
         f"attend<{arguments}>(",
-        *indented([*(rows(y, f"const {kind}") for y in (q, k, v)), rows(x.permute([0, 2, 1, 3]), kind)]),
+        *indented(
+            [*(rows(y, f"const {kind}") for y in (q, k, v)), rows(x.permute([0, 2, 1, 3]), kind)]
+        ),
         f"    first_query, {horizon}, {literal(hidden, FLOAT32)},",
         "    [&](float score, Index query, Index key) {",
         *indented(indented([*adjust, "return score;"])),

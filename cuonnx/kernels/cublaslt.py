@@ -63,7 +63,14 @@ class Matmul:
             try:
                 lt.matmul_algo_get_heuristic(
                     *(self._library.handle, self._operation, self._b, self._a),
-                    *(self._result, self._result, preference, most, self._found.ptr, count.ctypes.data),
+                    *(
+                        self._result,
+                        self._result,
+                        preference,
+                        most,
+                        self._found.ptr,
+                        count.ctypes.data,
+                    ),
                 )
             except lt.cuBLASLtError as error:
                 raise Fail(f"cuBLASLt cannot compute {self._problem}: {error}") from None
@@ -101,7 +108,9 @@ class Matmul:
 
     def _layout(self, layout: Layout, rows: int, columns: int) -> int:
         extents = (columns, rows) if layout.by_rows else (rows, columns)
-        handle: int = lt.matrix_layout_create(_DATA_TYPES[self._problem.dtype], *extents, layout.pitch)
+        handle: int = lt.matrix_layout_create(
+            _DATA_TYPES[self._problem.dtype], *extents, layout.pitch
+        )
         self._destroy_later(lt.matrix_layout_destroy, handle)
         if self._problem.batch > 1:
             names, setter = lt.MatrixLayoutAttribute, lt.matrix_layout_set_attribute
@@ -116,7 +125,9 @@ class Matmul:
         _set(setter, handle, names.MIN_ALIGNMENT_A_BYTES, np.uint32(self._problem.b.alignment))
         _set(setter, handle, names.MIN_ALIGNMENT_B_BYTES, np.uint32(self._problem.a.alignment))
         # Partial sums are added in float32 and in a fixed order, never in the result's type.
-        _set(setter, handle, names.REDUCTION_SCHEME_MASK, np.uint32(lt.ReductionScheme.COMPUTE_TYPE))
+        _set(
+            setter, handle, names.REDUCTION_SCHEME_MASK, np.uint32(lt.ReductionScheme.COMPUTE_TYPE)
+        )
         return handle
 
     def _destroy_later(self, destroy: Callable[[int], None], handle: int) -> None:

@@ -76,7 +76,9 @@ class Elements:
             case p.Iota():
                 return Value(f"Int64({self._scope.index(index[0])})", self._level(index[0]))
             case p.Sizes(sizes):
-                options = [(n + 1, Value(self._scope.value(v), Level.ROW)) for n, v in enumerate(sizes)]
+                options = [
+                    (n + 1, Value(self._scope.value(v), Level.ROW)) for n, v in enumerate(sizes)
+                ]
                 return self._choose(x, flatten(index, x.shape), options)
             case p.Concat(axis):
                 return self._concat(x, index, axis)
@@ -91,14 +93,19 @@ class Elements:
         kind = C_TYPES[computed(x.dtype)]
         start = self.run_start(address)
         if start is None:
-            return self._define(kind, f"{scope.pointer(x)}[{scope.index(address)}]", self._level(address))
+            return self._define(
+                kind, f"{scope.pointer(x)}[{scope.index(address)}]", self._level(address)
+            )
         pack = f"Pack<{scope.stored_type(x)}, {self._lanes}>"
         level = self._level(start)
         run = self._define(pack, f"{pack}::load({scope.pointer(x)} + {scope.index(start)})", level)
         from_data = any(symbol.startswith("u") for symbol in expr.symbols(start))
         if self._chunks and x.static and level == Level.CHUNK and not from_data:
             self.early.append(self.statements[level].pop())
-        return Value(f"{kind}({run.text}.lanes[lane])" if x.dtype in HALVES else f"{run.text}.lanes[lane]", Level.LANE)
+        return Value(
+            f"{kind}({run.text}.lanes[lane])" if x.dtype in HALVES else f"{run.text}.lanes[lane]",
+            Level.LANE,
+        )
 
     def _gather(self, x: Tensor, index: Index) -> Value:
         source, *indices = x.args
@@ -124,7 +131,9 @@ class Elements:
                 start = self.run_start(local) if content(size) % self._lanes == 0 else None
                 unit, lane = (1, 0) if start is None else (self._lanes, self.lane)
                 runs, wanted = size // unit, (local - lane) // unit
-                text = f"clamp<Index>({self._scope.index(wanted)}, 0, {self._scope.index(runs - 1)})"
+                text = (
+                    f"clamp<Index>({self._scope.index(wanted)}, 0, {self._scope.index(runs - 1)})"
+                )
                 local = self._unknown(text, self._level(wanted), runs) * unit + lane
             options.append((end, self.value(piece, put(index, axis, local))))
         return self._choose(x, position, options)

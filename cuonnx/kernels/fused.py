@@ -78,7 +78,10 @@ def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
         if chunks * fixed_team != runs:
             lines = block(f"if (run < {runs})", lines)
         head = f"for (int chunk = 0; chunk < {chunks}; ++chunk)"
-        return ["#pragma unroll", *block(head, ["const Index run = chunk * team + member;", *lines])]
+        return [
+            "#pragma unroll",
+            *block(head, ["const Index run = chunk * team + member;", *lines]),
+        ]
 
     member, row = ("y", "x") if along_y else ("x", "y")
     passes: list[str] = []
@@ -122,19 +125,26 @@ def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
     ]
 
     def geometry(capacity: Capacity) -> Geometry:
-        team = fixed_team or _team(capacity(length), lanes)
         if along_y:
             team = min(32, _power_of_two(capacity(length) // 8))
-        teams = max(32 if along_y else 1, _BLOCK // team)
-        blocks = -(-capacity(count) // teams)
-        return (blocks, teams, team) if along_y else (blocks, team, teams)
+            teams = max(32, _BLOCK // team)
+            return -(-capacity(count) // teams), teams, team
+        team = fixed_team or _team(capacity(length), lanes)
+        teams = 1 if team > 32 else _BLOCK // team
+        return -(-capacity(count) // teams), team, teams
 
-    text = scope.function("fused.cuh", "rows", max(fixed_team, _BLOCK) if held else _LARGEST_TEAM, body)
+    text = scope.function(
+        "fused.cuh", "rows", max(fixed_team, _BLOCK) if held else _LARGEST_TEAM, body
+    )
     return Kernel("rows", text, scope.buffers, [count, length], geometry, checks=elements.checks)
 
 
 def _stores(
-    stores: Mapping[Tensor, Index], at: Mapping[Any, Dim], elements: Elements, scope: Scope, lanes: int
+    stores: Mapping[Tensor, Index],
+    at: Mapping[Any, Dim],
+    elements: Elements,
+    scope: Scope,
+    lanes: int,
 ) -> list[str]:
     """Add the statements that store an element of each tensor; return those that follow a run."""
     after = []
@@ -144,7 +154,9 @@ def _stores(
         target = f"{scope.pointer(x)}[{scope.index(address)}]"
         if (start := elements.run_start(address)) is not None:
             target = f"out{n}.lanes[lane]"
-            elements.statements[Level.CHUNK].append(f"Pack<{scope.stored_type(x)}, {lanes}> out{n};")
+            elements.statements[Level.CHUNK].append(
+                f"Pack<{scope.stored_type(x)}, {lanes}> out{n};"
+            )
             after.append(f"out{n}.store({scope.pointer(x)} + {scope.index(start)});")
         elements.statements[Level.LANE].append(f"{target} = {value.text};")
     return after

@@ -66,7 +66,9 @@ class Product:
             layouts.append(Layout(pitch, by_rows, batch_stride, strides & -strides))
         rows = (capacity if self.pads_rows else exact)(self.rows)
         a, b = layouts
-        problem = Problem(self.dtype, batch, rows, columns, inner, a, b, len(pointers) == 4, self.op.gelu)
+        problem = Problem(
+            self.dtype, batch, rows, columns, inner, a, b, len(pointers) == 4, self.op.gelu
+        )
         return problem, Pointers(*pointers)
 
 

@@ -18,7 +18,9 @@ _OPTIONS = ("--std=c++17", "--fmad=false")
 @functools.cache
 def headers() -> dict[str, str]:
     files = resources.files(__package__).iterdir()
-    sources = {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+    sources = {
+        file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))
+    }
     return dict(sorted(sources.items()))
 
 
@@ -42,8 +44,13 @@ def compile_all(sources: Sequence[str], architecture: int) -> list[bytes]:
 def _compile(source: str, options: Sequence[str]) -> bytes:
     from cuda.bindings import nvrtc
 
-    names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
+    names, texts = (
+        [name.encode() for name in headers()],
+        [text.encode() for text in headers().values()],
+    )
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

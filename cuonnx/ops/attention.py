@@ -42,7 +42,9 @@ def Attention(
     batch, heads, queries, width = q.shape
     keys = k.shape[2]
 
-    scaled = matmul(q, _share(k, heads).transposed) * (int(width) ** -0.5 if scale is None else scale)
+    scaled = matmul(q, _share(k, heads).transposed) * (
+        int(width) ** -0.5 if scale is None else scale
+    )
     scores = capped = tanh(scaled / softcap) * softcap if softcap else scaled
     if mask:
         if mask.shape[-1] < keys:

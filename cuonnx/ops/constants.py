@@ -32,7 +32,9 @@ def ConstantOfShape(shape: Dims, *, value: Tensor | None = None) -> Tensor:
 
 
 @op()
-def Range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, read: Read) -> Tensor:
+def Range(
+    start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, read: Read
+) -> Tensor:
     (first,), (end,), (step,) = read(start), read(limit), read(delta)
     if step == 0:
         raise InvalidArgument("delta is 0")

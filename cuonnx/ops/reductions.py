@@ -14,7 +14,9 @@ from cuonnx.ir.tensor import Tensor, full, make, normal_axes, put
 from cuonnx.ops.registry import Ints, op
 
 
-def _reduction(name: str, function: Callable[[Tensor, Ints], Tensor], *, real: bool = False) -> None:
+def _reduction(
+    name: str, function: Callable[[Tensor, Ints], Tensor], *, real: bool = False
+) -> None:
     """`real` marks a function that integers can only go through as floats."""
 
     @op(name=name)

@@ -51,7 +51,11 @@ class Operator:
         }
 
     def __call__(
-        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], read: Read, outputs: int
+        self,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, Any],
+        read: Read,
+        outputs: int,
     ) -> list[Tensor]:
         supplied = {"Read": read, "OutputCount": outputs}
         extras = {name: supplied[kind] for name, kind in self._kinds.items() if kind in supplied}

@@ -109,7 +109,9 @@ def Slice(x: Tensor, starts: Dims, ends: Dims, axes: Ints = (), steps: Ints = ()
             start, end = _clamp(start, size, 0, size - 1), _clamp(end, size, -1, size - 1)
         span = end - start if step > 0 else start - end
         length = ceil_divide(span, abs(step)) if span > 0 else 0
-        x = x.slice(x.axis(axis), start, length, 1 if isinstance(length, int) and length < 2 else step)
+        x = x.slice(
+            x.axis(axis), start, length, 1 if isinstance(length, int) and length < 2 else step
+        )
     return x
 
 

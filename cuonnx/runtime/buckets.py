@@ -22,7 +22,13 @@ class Buckets:
     """
 
     def __init__(
-        self, symbol_count: int, *, room: Iterable[Dim], rows: Iterable[Dim], exact: Iterable[Dim], indexed: Iterable[Dim]
+        self,
+        symbol_count: int,
+        *,
+        room: Iterable[Dim],
+        rows: Iterable[Dim],
+        exact: Iterable[Dim],
+        indexed: Iterable[Dim],
     ) -> None:
         # Spare rows are computed, so they are rounded finely; spare room costs next to nothing.
         self._steps = {_unit(size): (2, 1) for size in room if not isinstance(size, int)}

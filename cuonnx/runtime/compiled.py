@@ -56,7 +56,9 @@ class CompiledStage:
         self._launcher = Launcher(plan, gpu.device)
         self._weights = gpu.weights.prepare(plan, self._launcher)
         self._sizes_bytes = aligned(8 * symbol_count)
-        self._outputs = [(key, x.base, x.dtype) for key, x in zip(stage.keys, plan.outputs, strict=True)]
+        self._outputs = [
+            (key, x.base, x.dtype) for key, x in zip(stage.keys, plan.outputs, strict=True)
+        ]
         self._shapes = compile_function(repr([x.shape for x in plan.outputs]), symbol_count)
 
         work = [self._launcher.work[launch.root] for launch in plan.launches]
@@ -75,7 +77,11 @@ class CompiledStage:
         self._generation = gpu.arena.generation
 
     def run(
-        self, values: Mapping[str | int, Array], sizes: tuple[int, ...], to_host: Container[int], warm_up: bool
+        self,
+        values: Mapping[str | int, Array],
+        sizes: tuple[int, ...],
+        to_host: Container[int],
+        warm_up: bool,
     ) -> dict[int, Array]:
         """`warm_up` asks for the tuning and the capture that would otherwise wait to be earned."""
         gpu = self._gpu
@@ -120,7 +126,9 @@ class CompiledStage:
         bounds = self._rounding.bounds(key)
         offsets = [self._sizes_bytes]
         for slot in self._slots:
-            offsets.append(offsets[-1] + aligned(max(bounds.capacity(n) * each for n, each in slot)))
+            offsets.append(
+                offsets[-1] + aligned(max(bounds.capacity(n) * each for n, each in slot))
+            )
         arena.reserve(offsets[-1])
         if self._generation != arena.generation:
             self._buckets.clear()
@@ -128,7 +136,9 @@ class CompiledStage:
         if len(self._buckets) >= _MOST_BUCKETS:
             self._buckets.popitem(last=False)
         placed = zip(self.plan.slots, offsets, strict=False)
-        bucket = _Bucket(bounds, self._weights | {x: arena.address + at for slot, at in placed for x in slot})
+        bucket = _Bucket(
+            bounds, self._weights | {x: arena.address + at for slot, at in placed for x in slot}
+        )
         bucket.launches = self._bind(bucket)
         self._buckets[key] = bucket
         return bucket

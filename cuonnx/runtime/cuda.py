@@ -95,7 +95,9 @@ class CudaDevice:
     def load(self, kernels: Sequence[Kernel], *, wide: bool) -> list[Any]:
         sources = [kernel.source(wide=wide) for kernel in kernels]
         pairs = zip(sources, kernels, strict=True)
-        new = {source: kernel for source, kernel in pairs if (self._index, source) not in _functions}
+        new = {
+            source: kernel for source, kernel in pairs if (self._index, source) not in _functions
+        }
         cubins = nvrtc.compile_all(list(new), self.target.architecture)
         for (source, kernel), cubin in zip(new.items(), cubins, strict=True):
             (module,) = _checked(driver.cuModuleLoadData(cubin))
@@ -106,7 +108,9 @@ class CudaDevice:
             _functions[self._index, source] = function
         return [_functions[self._index, source] for source in sources]
 
-    def bind(self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]) -> Launch:
+    def bind(
+        self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]
+    ) -> Launch:
         # A RawKernel cannot be launched with attributes, so this goes to the driver.
         config = driver.CUlaunchConfig()
         config.gridDimX, config.blockDimX, config.blockDimY = geometry

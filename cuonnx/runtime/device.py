@@ -65,7 +65,9 @@ class Device(Protocol):
     def load(self, kernels: Sequence[Kernel], *, wide: bool) -> list[Any]:
         """A function for each kernel, to give to `bind`."""
 
-    def bind(self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]) -> Launch: ...
+    def bind(
+        self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]
+    ) -> Launch: ...
 
     def matmul(self, problem: Problem) -> Matmul: ...
 

@@ -37,7 +37,9 @@ class Settings:
 class Branch:
     """A segment that is ready to run, and those that have followed it so far."""
 
-    def __init__(self, segment: Segment, runners: list[CompiledStage | EvaluatedStage], keys: list[int]) -> None:
+    def __init__(
+        self, segment: Segment, runners: list[CompiledStage | EvaluatedStage], keys: list[int]
+    ) -> None:
         self.segment = segment
         self.runners = runners
         self.keys = keys  # of its outputs
@@ -62,8 +64,13 @@ class _Call:
             self.reads.append(as_sizes(results[0]))
             self.sizes += tuple(self.reads[-1])
             values.update(zip(segment.keys, results[1:], strict=True))
-        elif len(set(keys)) < len(keys):  # Each output is an array of its own, even if two are equal.
-            results = [x.copy() if key in keys[:n] else x for n, (key, x) in enumerate(zip(keys, results, strict=True))]
+        elif len(set(keys)) < len(
+            keys
+        ):  # Each output is an array of its own, even if two are equal.
+            results = [
+                x.copy() if key in keys[:n] else x
+                for n, (key, x) in enumerate(zip(keys, results, strict=True))
+            ]
         return results
 
 
@@ -75,7 +82,10 @@ class Engine:
         self.walks = 0
         self._graph, self._settings = graph, settings
         self._best = Tier.NUMPY if not device else Tier.COMPILED if settings.compiles else Tier.CUPY
-        self._constants = {Tier.NUMPY: Constants(np), Tier.CUPY: Constants(device.xp if device else np)}
+        self._constants = {
+            Tier.NUMPY: Constants(np),
+            Tier.CUPY: Constants(device.xp if device else np),
+        }
         self._lock = threading.Lock()
 
     def run(
@@ -90,7 +100,9 @@ class Engine:
             with self.device.activate(follow_caller=on_gpu):
                 return self._follow(call, feeds, outputs)
 
-    def _follow(self, call: _Call, feeds: Mapping[str, Array], outputs: tuple[str, ...]) -> list[Array]:
+    def _follow(
+        self, call: _Call, feeds: Mapping[str, Array], outputs: tuple[str, ...]
+    ) -> list[Array]:
         signature = (outputs, *[(name, feed.ndim, feed.dtype) for name, feed in feeds.items()])
         branches = self.programs.setdefault(signature, [])
         while True:
@@ -105,7 +117,11 @@ class Engine:
             branches = branch.next
 
     def _walk(
-        self, call: _Call, feeds: Mapping[str, Array], outputs: Sequence[str], branches: list[Branch]
+        self,
+        call: _Call,
+        feeds: Mapping[str, Array],
+        outputs: Sequence[str],
+        branches: list[Branch],
     ) -> list[Array]:
         """Grow the Program from `branches` on. The segments before that have run, and do not again."""
         self.walks += 1
@@ -132,7 +148,12 @@ class Engine:
             if stage.tier == Tier.NUMPY and not self._settings.falls_back_to_cpu:
                 raise Fail(f"{reason}, and falling back to the CPU is disabled")
             level = logging.WARNING if stage.tier == Tier.NUMPY else logging.INFO
-            _log.log(level, "%s, so it runs on %s", reason, "NumPy" if stage.tier == Tier.NUMPY else "CuPy")
+            _log.log(
+                level,
+                "%s, so it runs on %s",
+                reason,
+                "NumPy" if stage.tier == Tier.NUMPY else "CuPy",
+            )
         if self.gpu and stage.tier == Tier.COMPILED:
             return CompiledStage(stage, symbol_count, self.gpu)
         return EvaluatedStage(stage, symbol_count, self._constants[stage.tier], self.device)

@@ -13,13 +13,19 @@ from cuonnx.runtime.device import Device
 
 
 class EvaluatedStage:
-    def __init__(self, stage: Stage, symbol_count: int, constants: Constants, device: Device | None) -> None:
+    def __init__(
+        self, stage: Stage, symbol_count: int, constants: Constants, device: Device | None
+    ) -> None:
         self.stage = stage
         self._evaluator = Evaluator(stage.outputs, symbol_count, constants)
         self._device = device
 
     def run(
-        self, values: Mapping[str | int, Array], sizes: tuple[int, ...], to_host: Container[int], warm_up: bool
+        self,
+        values: Mapping[str | int, Array],
+        sizes: tuple[int, ...],
+        to_host: Container[int],
+        warm_up: bool,
     ) -> dict[int, Array]:
         on_host = self.stage.tier == Tier.NUMPY
         inputs = {key: self._moved(values[key], on_host) for key in self._evaluator.inputs}

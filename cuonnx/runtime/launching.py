@@ -45,7 +45,12 @@ class Launcher:
         self._no_faults = self._faults.tobytes()
 
     def bind(
-        self, root: Tensor, addresses: Mapping[Tensor, int], sizes: int, bounds: Bounds, choose: Choose
+        self,
+        root: Tensor,
+        addresses: Mapping[Tensor, int],
+        sizes: int,
+        bounds: Bounds,
+        choose: Choose,
     ) -> Launch:
         work = self.work[root]
         pointers = [addresses[x] for x in work.buffers]

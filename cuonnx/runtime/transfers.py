@@ -71,7 +71,9 @@ class Transfers:
             return start
 
         for start in self._threads.map(fill, range(0, data.size, _CHUNK)):
-            self._device.copy(address + start, self._start + at + start, min(_CHUNK, data.size - start))
+            self._device.copy(
+                address + start, self._start + at + start, min(_CHUNK, data.size - start)
+            )
 
     def _stage(self, size: int) -> int:
         """The offset of `size` free bytes of staging memory."""
@@ -96,7 +98,9 @@ class _PinnedPool:
     def lend(self, size: int) -> Array:
         """Bytes that are pinned, unless callers hold on to too many already."""
         length = 1 << (size - 1).bit_length()
-        home = next((self._free[n] for n in sorted(self._free) if n >= length and self._free[n]), None)
+        home = next(
+            (self._free[n] for n in sorted(self._free) if n >= length and self._free[n]), None
+        )
         if home is None:
             if self._total + length > _MOST_LENT:
                 self._release_free_blocks()

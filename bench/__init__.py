@@ -1,0 +1,1 @@
+"""Compares cuonnx with its peers: `python -m bench`. See docs/performance.md."""

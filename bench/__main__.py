@@ -1,0 +1,83 @@
+"""Builds the models, checks each engine against onnxruntime, and times them all on one card."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import importlib.metadata
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from bench import jobs, minilm, report
+from bench.models import FIXED, STARTED
+from bench.workers import Worker, measure_all
+
+ROOT = Path(__file__).parent.parent
+ENGINES = ("cuonnx", "onnxruntime")
+PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "onnxruntime-gpu", "torch", "transformers")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "--work", type=Path, default=ROOT / "bench/work", help="where the models are kept"
+    )
+    parser.add_argument(
+        "--skip", nargs="+", default=[], choices=["torch", "fixed", "start", "minilm"]
+    )
+    arguments = parser.parse_args()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as caches:
+        os.environ["CUONNX_CACHE_DIR"] = caches
+        figures = measure(arguments.work, Path(caches), arguments.skip)
+
+    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    results = {
+        "date": datetime.date.today().isoformat(),
+        "card": jobs.card(),
+        "versions": {name: installed[name] for name in PACKAGES if name in installed},
+        "jobs": figures,
+    }
+    text = json.dumps(results, indent=1) + "\n"
+    (ROOT / "bench/results.json").write_text(text)
+    report.write(json.loads(text), ROOT / "docs/performance.md")
+
+
+def measure(work: Path, caches: Path, skip: list[str]) -> dict[str, dict]:
+    fixed = [] if "fixed" in skip else FIXED
+    started = [] if "start" in skip else STARTED
+    workers = {}
+    for variant in [] if "torch" in skip else fixed:  # These take longest to prepare.
+        for batch in jobs.BATCHES:
+            workers[f"torch {variant} {batch}"] = Worker(jobs.torch_fixed, variant, batch, work)
+    measure_all({f"build {v}": Worker(jobs.build, v, work) for v in dict.fromkeys(fixed + started)})
+
+    for variant in fixed:
+        workers[f"cuonnx {variant}"] = Worker(jobs.cuonnx_fixed, variant, work)
+        workers[f"onnxruntime {variant}"] = Worker(jobs.onnxruntime_fixed, variant, work)
+    for variant in started:
+        for name, engine in (
+            ("cold", "cuonnx"),
+            ("warm", "cuonnx"),
+            ("onnxruntime start", "onnxruntime"),
+        ):
+            workers[f"{name} {variant}"] = Worker(
+                jobs.first_result, engine, variant, work, caches / str(variant)
+            )
+    if "minilm" not in skip:
+        folder = minilm.fetch(work / "minilm")
+        workers["agreement"] = Worker(jobs.agreement, folder)  # It also warms the disk cache.
+        for engine in ENGINES:
+            workers |= {
+                f"{engine} {name}": Worker(jobs.stream, engine, name, folder)
+                for name in minilm.STREAMS
+            }
+            workers[f"{engine} cpu"] = Worker(jobs.on_cpu, engine, folder)
+    return measure_all(workers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Writes the results as the tables of docs/performance.md."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from bench.jobs import BATCHES
+from bench.minilm import STREAMS
+from bench.models import FIXED, STARTED
+
+_NAMES = {"bert": "BERT-base", "gpt2": "GPT-2"}
+_TROUBLES = ("missing", "failed", "wrong")
+
+
+def write(results: dict, page: Path) -> None:
+    between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+    page.write_text(between.sub(lambda _: tables(results), page.read_text("utf-8")), "utf-8")
+
+
+def tables(results: dict) -> str:
+    def at(job: str, *path: object) -> float | str:
+        """A figure, or the word for why there is none."""
+        value = results["jobs"].get(job, {"missing": ""})
+        for key in path:
+            if trouble := next((word for word in _TROUBLES if word in value), None):
+                return trouble
+            value = value.get(str(key), {"missing": ""})
+        return "missing" if isinstance(value, dict) else value
+
+    fixed = []
+    for variant in FIXED:
+        for batch in BATCHES:
+            run, gpu, their_run, tuned = (
+                at(f"{engine} {variant}", batch, way, "ms")
+                for engine in ("cuonnx", "onnxruntime")
+                for way in ("run", "gpu")
+            )
+            compiled = at(f"torch {variant} {batch}", "ms")
+            best = min((t for t in (tuned, compiled) if not isinstance(t, str)), default="missing")
+            names = [_NAMES[variant.model], variant.precision, batch]
+            fixed.append(
+                [
+                    *names,
+                    run,
+                    their_run,
+                    _ratio(their_run, run),
+                    gpu,
+                    tuned,
+                    compiled,
+                    _ratio(best, gpu),
+                ]
+            )
+    streams = [
+        [name, engine, *(at(f"{engine} {name}", key) for key in ("seconds", "median ms", "p99 ms"))]
+        for name in STREAMS
+        for engine in ("cuonnx", "onnxruntime")
+    ]
+    starts = [
+        [f"{variant.precision}, {variant.exporter}", at(f"warm {variant}", "launches")]
+        + [at(f"{who} {variant}", "seconds") for who in ("cold", "warm", "onnxruntime start")]
+        + [
+            at(f"{who} {variant}", "MiB", n)
+            for n in BATCHES
+            for who in ("warm", "onnxruntime start")
+        ]
+        for variant in STARTED
+    ]
+    tiers = ("compiled", "CuPy", "NumPy")
+    cosines = [c if isinstance(c := at("agreement", tier), str) else f"{c:.7f}" for tier in tiers]
+    cpu = [at("cuonnx cpu", "cores"), at("cuonnx cpu", "ms"), at("onnxruntime cpu", "ms")]
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    sections = [
+        f"Measured on {results['date']}, on one {results['card']}, with {versions}.",
+        "### Fixed shapes\n\nMedian milliseconds. The last four columns keep the data on the GPU.",
+        _table(
+            "Model|Type|Batch|cuonnx `run`|onnxruntime `run`|Gain|cuonnx|onnxruntime tuned|torch.compile|Gain on the best",
+            fixed,
+        ),
+        "### Streams of changing shapes",
+        _table("Stream|Engine|Total s|Median ms|99th percentile ms", streams),
+        "### BERT-base: launches, first result and GPU memory",
+        _table(
+            "File|Launches|Cold s|Warm s|onnxruntime s|MiB, batch 1|onnxruntime|MiB, batch 32|onnxruntime",
+            starts,
+        ),
+        "### MiniLM: least cosine with onnxruntime",
+        _table("|".join(tiers), [cosines]),
+        "### MiniLM on the CPU, batch 8 by 128",
+        _table("Cores|NumPy tier ms|onnxruntime ms", [cpu]),
+    ]
+    return "\n" + "\n\n".join(sections) + "\n\n"
+
+
+def _ratio(theirs: float | str, ours: float | str) -> str:
+    return "" if isinstance(theirs, str) or isinstance(ours, str) else f"**{theirs / ours:.2f}x**"
+
+
+def _table(header: str, rows: list[list]) -> str:
+    titles = header.split("|")
+    cells = [
+        [f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *cells))

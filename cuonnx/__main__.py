@@ -1,0 +1,3 @@
+from cuonnx.tools.cli import main
+
+raise SystemExit(main())

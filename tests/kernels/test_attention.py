@@ -1,0 +1,129 @@
+"""The fused kernel against the same graph on NumPy."""
+
+import numpy as np
+import pytest
+
+from tests.support import FLOAT_TYPES, assert_close, launches, normal, open_session, parse, walks
+
+KINDS = ["float16", "bfloat16", "float"]
+GUARD = "raw = Softmax(masked) bad = IsNaN(raw) p = Where(bad, zero, raw)"
+POSITIONS = """
+    shape = Shape(s)  queries = Gather(shape, i2)  keys = Gather(shape, i3)  past = Sub(keys, queries)
+    row = Range(past, keys, i1)  column = Range(i0, keys, i1)  rows = Unsqueeze(row, axis1)
+    causal = LessOrEqual(column, rows)  future = Greater(column, rows)
+"""
+MASKS = {
+    "none": "p = Softmax(s)",
+    "additive": "masked = Add(s, bias) p = Softmax(masked)",
+    "boolean": "masked = Where(keep, s, ninf) p = Softmax(masked)",
+    "boolean, guarded": "m = Where(keep, zero, ninf) masked = Add(m, s) " + GUARD,
+    "lowest": "m = Where(keep, zero, lowest) masked = Add(s, m) p = Softmax(masked)",
+    "causal": POSITIONS + "masked = Where(future, ninf, s) p = Softmax(masked)",
+    "causal, padded, lowest": POSITIONS
+    + "both = And(causal, keep) m = Where(both, zero, lowest) masked = Add(s, m) "
+    + GUARD,
+    "causal, then a weak fill": POSITIONS
+    + "c = Where(causal, s, ninf) masked = Where(keep, c, zero) p = Softmax(masked)",
+}
+
+
+def model(kind, mask, width=32, value_width=None):
+    dtype = FLOAT_TYPES[kind][0]
+    lowest = {"float16": -65504, "bfloat16": -3.3895e38, "float": np.finfo("f").min}[kind]
+    scalars = {"zero": 0, "ninf": -np.inf, "lowest": lowest, "root": width**0.5}
+    return parse(
+        f"""g ({kind}[B,2,Q,{width}] q, {kind}[B,2,K,{width}] k, {kind}[B,2,K,{value_width or width}] v,
+               {kind}[2,Q,K] bias, bool[B,1,1,K] keep) => ({kind}[] y)
+            <int64 i0 = {{0}}, int64 i1 = {{1}}, int64 i2 = {{2}}, int64 i3 = {{3}}, int64[1] axis1 = {{1}}> {{
+            kt = Transpose<perm=[0,1,3,2]>(k)
+            product = MatMul(q, kt)
+            s = Div(product, root)
+            {MASKS[mask]}
+            y = MatMul(p, v)
+        }}""",
+        **{name: np.array(value).astype(dtype) for name, value in scalars.items()},
+    )
+
+
+def feeds(kind, queries, keys, width=32, value_width=None):
+    """The first sequence is padded on the left, and the second is masked entirely."""
+    dtype = FLOAT_TYPES[kind][0]
+    keep = np.zeros((2, 1, 1, keys), bool)
+    keep[0, ..., keys // 8 :] = True
+    return {
+        "q": normal((2, 2, queries, width), dtype, 1),
+        "k": normal((2, 2, keys, width), dtype, 2),
+        "v": normal((2, 2, keys, value_width or width), dtype, 3),
+        "bias": normal((2, queries, keys), dtype, 4),
+        "keep": keep,
+    }
+
+
+def check(graph, kind, calls):
+    session, reference = open_session(graph, tf32=True), open_session(graph, "numpy")
+    for call in calls:
+        tolerance = max(FLOAT_TYPES[kind][1], 4e-3)
+        assert_close(session.run(None, call)[0], reference.run(None, call)[0], tolerance)
+    assert launches(session).count("Attention") == 1
+    assert "Linear" not in launches(session)
+    assert walks(session) == 1
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_mask_at_any_lengths(kind, mask):
+    lengths = [(1, 1), (3, 70), (64, 64), (130, 135)]
+    check(model(kind, mask), kind, [feeds(kind, *pair) for pair in lengths])
+
+
+@pytest.mark.parametrize(
+    "widths", [(8, 8), (40, 72), (64, 64), (80, 80), (96, 32), (128, 128)], ids=str
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_head_size(kind, widths):
+    check(model(kind, "additive", *widths), kind, [feeds(kind, 19, 131, *widths)])
+
+
+def test_a_row_masked_by_the_lowest_float_gives_the_mean_of_v():
+    call = feeds("float", 70, 140)
+    (y,) = open_session(model("float", "causal, padded, lowest"), tf32=True).run(None, call)
+    assert_close(y[1], np.broadcast_to(call["v"][1].mean(1, keepdims=True), y[1].shape), 1e-3)
+
+
+@pytest.mark.parametrize(("mask", "expected"), [("boolean", np.nan), ("boolean, guarded", 0)])
+def test_a_row_masked_by_infinity_follows_the_guard(mask, expected):
+    (y,) = open_session(model("float16", mask)).run(None, feeds("float16", 5, 9))
+    assert_close(y[1], np.full_like(y[1], expected))
+    assert np.isfinite(y[0]).all()
+
+
+def test_without_tf32_float32_keeps_all_its_bits():
+    graph, call = model("float", "additive"), feeds("float", 19, 33)
+    session = open_session(graph, tf32=False)
+    assert_close(session.run(None, call)[0], open_session(graph, "numpy").run(None, call)[0], 1e-5)
+    assert "Attention" not in launches(session)
+
+
+@pytest.mark.parametrize("shape", ["[Q,32]", "[3,Q,32]"])
+def test_lower_ranks_are_fused_too(shape):
+    order = "[1,0]" if shape.count(",") == 1 else "[0,2,1]"
+    nodes = f"t = Transpose<perm={order}>(x) s = MatMul(x, t) p = Softmax(s) y = MatMul(p, x)"
+    graph = f"g (float16{shape} x) => (float16[] y) {{ {nodes} }}"
+    x = normal((3, 21, 32), np.float16, scale=0.4)
+    check(graph, "float16", [{"x": x[0] if order == "[1,0]" else x}])
+
+
+def test_the_attention_operator_with_groups_and_a_cache_is_fused():
+    graph = parse(
+        """g (float16[B,S,128] q, float16[B,S,64] k, float16[B,S,64] v, float16[B,2,P,32] pk, float16[B,2,P,32] pv)
+            => (float16[] y) { y = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v, "", pk, pv) }""",
+        opset=23,
+    )
+    calls = []
+    for new, past in [(70, 3), (1, 73)]:
+        shapes = {"q": (2, new, 128), "k": (2, new, 64), "v": (2, new, 64)}
+        shapes |= dict.fromkeys(["pk", "pv"], (2, 2, past, 32))
+        calls.append(
+            {name: normal(shape, np.float16, n) for n, (name, shape) in enumerate(shapes.items())}
+        )
+    check(graph, "float16", calls)
