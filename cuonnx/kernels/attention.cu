@@ -1,50 +1,19 @@
 // Attention on the tensor cores, for any lengths, without storing the scores.
 //
-// A block takes 64 queries of one head, 16 to a warp, and streams tiles of keys and values
+// A block takes some queries of one head, 16 to a warp, and streams tiles of keys and values
 // through two buffers in shared memory. It keeps a running maximum and sum for each query, and
 // rescales what it has accumulated whenever the maximum grows.
 //
-// In an mma result, a thread holds rows `lane / 4` and 8 below, at columns `2 * (lane % 4)` and
-// the next. Those are elements 0, 1 (upper row) and 2, 3 (lower row) of each float[4] here.
+// A small call would leave most of the GPU idle. There, a block takes fewer queries, its warps
+// share out the keys of each tile, and their results are merged at the end.
 #pragma once
-#include "fused.cuh"
+#include "tiles.cuh"
 
-constexpr int THREADS = 128;
-constexpr int QUERY_TILE = 64;
+constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
-// The vectors of one head, one for each position. Each starts at a multiple of 16 bytes.
-template <class T>
-struct Rows {
-    T* first;
-    Index pitch;
-    Index count;
-    DEVICE T* operator[](Index position) const { return first + position * pitch; }
-};
-
-// Rows in shared memory. The 16 spare bytes spread a column over all the banks.
-template <class T, int Count, int Width>
-struct Tile {
-    static constexpr int UNIT = 16 / sizeof(T);
-    static constexpr int PADDED = (Width + 15) / 16 * 16;
-    T rows[Count][PADDED + UNIT];
-
-    // What lies past the last row or the width becomes zero.
-    DEVICE void fetch(const Rows<const T>& from, Index start) {
-        constexpr int PER_ROW = PADDED / UNIT;
-#pragma unroll
-        for (int first = 0; first < Count * PER_ROW; first += THREADS) {
-            const int unit = first + threadIdx.x;
-            if (first + THREADS > Count * PER_ROW && unit >= Count * PER_ROW) break;
-            const int row = unit / PER_ROW, column = unit % PER_ROW * UNIT;
-            const bool present = start + row < from.count && column < Width;
-            copy_async(&rows[row][column], present ? from[start + row] + column : from.first, present);
-        }
-    }
-};
-
-template <class T>
-DEVICE unsigned operand(unsigned bits) {
-    return sizeof(T) == 4 ? to_tf32(__uint_as_float(bits)) : bits;
+DEVICE float exp_of_difference(float x, float largest) {
+    // Subtract before scaling: a mask of the lowest float would overflow otherwise.
+    return quick_exp2((x - (largest == -INFINITE ? 0.f : largest)) * 1.44269504f);
 }
 
 // Combines the values of the four threads that share a row.
@@ -54,64 +23,152 @@ DEVICE float across_row(float value, Combine combine) {
     return combine(value, __shfl_xor_sync(~0u, value, 2));
 }
 
-// scores = queries * keys^T
-template <class T, int Keys, int Width, int Steps>
-DEVICE void multiply_keys(
-    float (&scores)[Keys / 8][4], const unsigned (&queries)[Steps][4], const Tile<T, Keys, Width>& keys
-) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int step = 0; step < Steps; ++step)
-#pragma unroll
-        for (int n = 0; n < Keys / 8; n += 2) {
-            unsigned b[4];
-            const int row = n * 8 + lane / 16 * 8 + lane % 8;
-            load_matrices(b, &keys.rows[row][(2 * step + lane / 8 % 2) * keys.UNIT]);
-            mma(T(), scores[n], queries[step], operand<T>(b[0]), operand<T>(b[1]));
-            mma(T(), scores[n + 1], queries[step], operand<T>(b[2]), operand<T>(b[3]));
-        }
-}
+// What a warp knows of its 16 queries so far. A thread has a part of two of them.
+template <class T, int Width, int ValueWidth>
+struct Progress {
+    static constexpr int UNIT = 16 / sizeof(T), STEPS = (Width + 2 * UNIT - 1) / (2 * UNIT);
+    static constexpr int GROUPS = (ValueWidth + 15) / 16 * 2;
+    unsigned queries[STEPS][4];
+    float result[GROUPS][4] = {}, largest[2] = {-INFINITE, -INFINITE}, total[2] = {};
 
-// result += weights * values
-template <class T, int Keys, int Width, int Groups>
-DEVICE void multiply_values(
-    float (&result)[Groups][4], const float (&weights)[Keys / 8][4], const Tile<T, Keys, Width>& values
-) {
-    const int lane = threadIdx.x % 32;
-    if constexpr (sizeof(T) == 2) {
+    DEVICE Progress(const T* upper, const T* lower) {
 #pragma unroll
-        for (int k = 0; k < Keys / 8; k += 2) {
-            const float(&left)[4] = weights[k], (&right)[4] = weights[k + 1];
-            const unsigned a[4] = {pair(T(), left[0], left[1]), pair(T(), left[2], left[3]),
-                                   pair(T(), right[0], right[1]), pair(T(), right[2], right[3])};
+        for (int step = 0; step < STEPS; ++step)
 #pragma unroll
-            for (int n = 0; n < Groups; n += 2) {
-                unsigned b[4];
-                load_matrices_transposed(b, &values.rows[k * 8 + lane % 16][(n + lane / 16) * 8]);
-                mma(T(), result[n], a, b[0], b[1]);
-                mma(T(), result[n + 1], a, b[2], b[3]);
+            for (int i = 0; i < 4; ++i) {
+                const int column = (2 * step + i / 2) * UNIT;
+                const auto words = reinterpret_cast<const unsigned*>((i % 2 ? lower : upper) + column);
+                queries[step][i] = column < Width ? operand<T>(words[threadIdx.x % 4]) : 0;
             }
-        }
-    } else {
-        // A TF32 operand wants columns c and c + 4 in a thread, which holds 2c and 2c + 1.
-        // The order of the keys is free, so the values are read in that order instead.
+    }
+
+    // scores = queries * keys^T, for 8 * N keys from `first` on
+    template <int N, class Keys>
+    DEVICE void score(float (&scores)[N][4], const Keys& keys, int first) const {
 #pragma unroll
-        for (int k = 0; k < Keys / 8; ++k) {
-            const float(&w)[4] = weights[k];
-            const unsigned a[4] = {to_tf32(w[0]), to_tf32(w[2]), to_tf32(w[1]), to_tf32(w[3])};
-            const int row = k * 8 + lane % 4 * 2;
+        for (int step = 0; step < STEPS; ++step)
 #pragma unroll
-            for (int n = 0; n < Groups; ++n) {
-                const int column = n * 8 + lane / 4;
-                mma(T(), result[n], a, to_tf32(values.rows[row][column]), to_tf32(values.rows[row + 1][column]));
+            for (int n = 0; n < N; n += 2) {
+                unsigned b[4];
+                keys.load_right(b, first + n * 8, step);
+                mma(T(), scores[n], queries[step], b[0], b[1]);
+                mma(T(), scores[n + 1], queries[step], b[2], b[3]);
+            }
+    }
+
+    // Turns scores into weights, relative to the largest score so far.
+    template <int N>
+    DEVICE void weigh(float (&scores)[N][4]) {
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+            float most = largest[row];
+#pragma unroll
+            for (int n = 0; n < N; ++n) most = fmaxf(most, fmaxf(scores[n][2 * row], scores[n][2 * row + 1]));
+            most = across_row(most, [](float a, float b) { return fmaxf(a, b); });
+            const float rescale = exp_of_difference(largest[row], most);
+            largest[row] = most;
+            total[row] *= rescale;
+#pragma unroll
+            for (int i = 2 * row; i < 2 * row + 2; ++i) {
+#pragma unroll
+                for (int n = 0; n < N; ++n) total[row] += scores[n][i] = exp_of_difference(scores[n][i], most);
+#pragma unroll
+                for (int n = 0; n < GROUPS; ++n) result[n][i] *= rescale;
             }
         }
     }
-}
 
-// `adjust(score, query, key)` scales and masks. The keys from `horizon` on are hidden from this
-// block, so it skips them once each of its rows has seen a score above `hidden`.
-template <class T, int Width, int ValueWidth, int Keys, bool ZeroesNaN, class Adjust>
+    // result += weights * values
+    template <int N, class Values>
+    DEVICE void accumulate(const float (&weights)[N][4], const Values& values, int first) {
+        const unsigned lane = threadIdx.x % 32;
+        if constexpr (sizeof(T) == 2) {
+#pragma unroll
+            for (int k = 0; k < N; k += 2) {
+                const float(&left)[4] = weights[k], (&right)[4] = weights[k + 1];
+                const unsigned a[4] = {pair(T(), left[0], left[1]), pair(T(), left[2], left[3]),
+                                       pair(T(), right[0], right[1]), pair(T(), right[2], right[3])};
+#pragma unroll
+                for (int n = 0; n < GROUPS; n += 2) {
+                    unsigned b[4];
+                    load_matrices_transposed(b, values.at(first + k * 8, lane % 16, n + lane / 16));
+                    mma(T(), result[n], a, b[0], b[1]);
+                    mma(T(), result[n + 1], a, b[2], b[3]);
+                }
+            }
+        } else {
+            // A TF32 operand wants columns c and c + 4 in a thread, which holds 2c and 2c + 1.
+            // The order of the keys is free, so the values are read in that order instead.
+#pragma unroll
+            for (int k = 0; k < N; ++k) {
+                const float(&w)[4] = weights[k];
+                const unsigned a[4] = {to_tf32(w[0]), to_tf32(w[2]), to_tf32(w[1]), to_tf32(w[3])};
+                const auto value = [&](int row, int n) {
+                    return to_tf32(values.at(first + k * 8, lane % 4 * 2 + row, 2 * n + lane / 16)[lane / 4 % 4]);
+                };
+#pragma unroll
+                for (int n = 0; n < GROUPS; ++n) mma(T(), result[n], a, value(0, n), value(1, n));
+            }
+        }
+    }
+};
+
+// Each warp's results, on their way to being merged and stored 16 bytes at a time.
+template <int ValueWidth>
+struct Partials {
+    struct Row {
+        float result[ValueWidth], largest, total, padding[6];
+    } rows[16 * WARPS];
+
+    template <class Progress>
+    DEVICE void put(const Progress& progress) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            Row& row = rows[threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4];
+            const float total = across_row(progress.total[half], [](float a, float b) { return a + b; });
+            if (threadIdx.x % 4 == 0) row.largest = progress.largest[half], row.total = total;
+#pragma unroll
+            for (int n = 0; n < ValueWidth / 8; ++n) {
+                Pack<float, 2> two;
+                two.lanes[0] = progress.result[n][2 * half];
+                two.lanes[1] = progress.result[n][2 * half + 1];
+                two.store(&row.result[n * 8 + threadIdx.x % 4 * 2]);
+            }
+        }
+    }
+
+    template <int Sharers, bool ZeroesNaN, class T>
+    DEVICE void merge(const Rows<T>& out, Index first_query) const {
+        constexpr unsigned QUERIES = 16 * WARPS / Sharers, UNIT = 16 / sizeof(T), PER_ROW = ValueWidth / UNIT;
+#pragma unroll
+        for (unsigned first = 0; first < QUERIES * PER_ROW; first += THREADS) {
+            const unsigned query = (first + threadIdx.x) / PER_ROW, column = (first + threadIdx.x) % PER_ROW * UNIT;
+            if (query >= QUERIES || first_query + query >= out.count) break;
+            float largest = -INFINITE, total = 0.f, sums[UNIT] = {};
+#pragma unroll
+            for (int n = 0; n < Sharers; ++n) largest = fmaxf(largest, rows[n * QUERIES + query].largest);
+#pragma unroll
+            for (int n = 0; n < Sharers; ++n) {
+                const Row& row = rows[n * QUERIES + query];
+                const float share = Sharers == 1 ? 1.f : exp_of_difference(row.largest, largest);
+                const auto part = Pack<float, UNIT>::load(row.result + column);
+                total += share * row.total;
+#pragma unroll
+                for (int i = 0; i < UNIT; ++i) sums[i] += share * part.lanes[i];
+            }
+            const float inverse = 1.f / total;
+            Pack<T, UNIT> run;
+#pragma unroll
+            for (int i = 0; i < UNIT; ++i) run.lanes[i] = ZeroesNaN && !(total > 0.f) ? 0.f : sums[i] * inverse;
+            run.store(out[first_query + query] + column);
+        }
+    }
+};
+
+// `Sharers` warps take the same queries. `adjust(score, query, key)` scales and masks.
+// The keys from `horizon` on are hidden from this block, so it skips them once each of its rows
+// has seen a score above `hidden`.
+template <class T, int Width, int ValueWidth, int Keys, bool ZeroesNaN, int Sharers, class Adjust>
 DEVICE void attend(
     Rows<const T> q, Rows<const T> k, Rows<const T> v, Rows<T> out,
     Index first_query, Index horizon, float hidden, Adjust adjust
@@ -120,100 +177,61 @@ DEVICE void attend(
         Tile<T, Keys, Width> keys;
         Tile<T, Keys, ValueWidth> values;
     };
-    constexpr int UNIT = 16 / sizeof(T), STEPS = (Width + 2 * UNIT - 1) / (2 * UNIT);
-    constexpr int GROUPS = Tile<T, Keys, ValueWidth>::PADDED / 8;
-    constexpr float LOG2_E = 1.44269504f;
-
-    Buffer* const buffers = dynamic_shared_memory<Buffer>();
+    union Shared {
+        Buffer buffers[2];
+        Partials<ValueWidth> partials;
+    };
+    Shared& shared = *dynamic_shared_memory<Shared>();
     const auto fetch = [&](Index start) {
         if (start < k.count) {
-            buffers[start / Keys % 2].keys.fetch(k, start);
-            buffers[start / Keys % 2].values.fetch(v, start);
+            Buffer& buffer = shared.buffers[(start & Keys) != 0];
+            buffer.keys.template fetch<THREADS>(k, start);
+            buffer.values.template fetch<THREADS>(v, start);
         }
         close_copy_group();
     };
-    const int lane = threadIdx.x % 32;
-    const Index upper = first_query + threadIdx.x / 32 * 16 + lane / 4;
+    constexpr int OWN_KEYS = Keys / Sharers;
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int first_own = Sharers == 1 ? 0 : warp / (WARPS / Sharers) * OWN_KEYS;
+    const Index upper = first_query + warp % (WARPS / Sharers) * 16 + lane / 4;
     // Rows past the end repeat the last query, and are not stored.
     const Index query[2] = {lesser_of(upper, q.count - 1), lesser_of(upper + 8, q.count - 1)};
 
     wait_for_previous_kernel();
     fetch(0);
-    unsigned queries[STEPS][4];
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step)
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const int column = (2 * step + i / 2) * UNIT;
-            const auto words = reinterpret_cast<const unsigned*>(q[query[i % 2]] + column);
-            queries[step][i] = column < Width ? operand<T>(words[lane % 4]) : 0;
-        }
-
-    float result[GROUPS][4] = {}, largest[2] = {-INFINITE, -INFINITE}, total[2] = {};
+    fetch(Keys);
+    Progress<T, Width, ValueWidth> progress(q[query[0]], q[query[1]]);
+#pragma unroll 1
     for (Index start = 0;; start += Keys) {
-        fetch(start + Keys);
         wait_for_copy_groups<1>();
         __syncthreads();
-        const Buffer& buffer = buffers[start / Keys % 2];
-
-        float scores[Keys / 8][4] = {};
-        multiply_keys(scores, queries, buffer.keys);
+        const Buffer& buffer = shared.buffers[(start & Keys) != 0];
+        float scores[OWN_KEYS / 8][4] = {};
+        progress.score(scores, buffer.keys, first_own);
         const auto adjust_all = [&](bool whole_tile) {
 #pragma unroll
-            for (int n = 0; n < Keys / 8; ++n)
+            for (int n = 0; n < OWN_KEYS / 8; ++n)
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    const Index key = start + lane % 4 * 2 + (n * 8 + i % 2);
+                    const Index key = start + first_own + Index(lane % 4 * 2) + (n * 8 + i % 2);
                     const Index safe = whole_tile ? key : lesser_of(key, k.count - 1);
                     const float score = adjust(scores[n][i], query[i / 2], safe);
                     scores[n][i] = key == safe ? score : -INFINITE;
                 }
         };
-        if (start + Keys <= k.count) adjust_all(true);
-        else adjust_all(false);
-
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-            float most = largest[row];
-#pragma unroll
-            for (int n = 0; n < Keys / 8; ++n)
-                most = fmaxf(most, fmaxf(scores[n][2 * row], scores[n][2 * row + 1]));
-            most = across_row(most, [](float a, float b) { return fmaxf(a, b); });
-            // Subtract before scaling: a mask of the lowest float would overflow otherwise.
-            const float shift = most == -INFINITE ? 0.f : most;
-            const float rescale = quick_exp2((largest[row] - shift) * LOG2_E);
-            largest[row] = most;
-            total[row] *= rescale;
-#pragma unroll
-            for (int i = 2 * row; i < 2 * row + 2; ++i) {
-#pragma unroll
-                for (int n = 0; n < Keys / 8; ++n)
-                    total[row] += scores[n][i] = quick_exp2((scores[n][i] - shift) * LOG2_E);
-#pragma unroll
-                for (int n = 0; n < GROUPS; ++n) result[n][i] *= rescale;
-            }
-        }
-        multiply_values(result, scores, buffer.values);
+        start + Keys <= k.count ? adjust_all(true) : adjust_all(false);
+        progress.weigh(scores);
+        progress.accumulate(scores, buffer.values, first_own);
 
         if (start + Keys >= k.count) break;
-        // This is also the barrier after which the buffer may be filled again.
-        if (__syncthreads_and(start + Keys >= horizon && fminf(largest[0], largest[1]) > hidden)) break;
+        const bool rest_is_hidden = start + Keys >= horizon && fminf(progress.largest[0], progress.largest[1]) > hidden;
+        if (__syncthreads_and(rest_is_hidden)) break;
+        fetch(start + 2 * Keys);
     }
-    wait_for_copy_groups<0>();
 
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-        const float sum = across_row(total[row], [](float a, float b) { return a + b; });
-        const float inverse = 1.f / sum;
-        const bool zero = ZeroesNaN && !(sum > 0.f);
-        if (upper + 8 * row < q.count) {
-#pragma unroll
-            for (int n = 0; n < ValueWidth / 8; ++n) {
-                Pack<T, 2> two;
-                two.lanes[0] = zero ? 0.f : result[n][2 * row] * inverse;
-                two.lanes[1] = zero ? 0.f : result[n][2 * row + 1] * inverse;
-                two.store(out[query[row]] + n * 8 + lane % 4 * 2);
-            }
-        }
-    }
+    wait_for_copy_groups<0>();
+    __syncthreads();
+    shared.partials.put(progress);
+    __syncthreads();
+    shared.partials.template merge<Sharers, ZeroesNaN>(out, first_query);
 }

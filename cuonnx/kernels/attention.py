@@ -14,6 +14,7 @@ from cuonnx.kernels.source import C_TYPES, Capacity, Geometry, Kernel, Scope, in
 
 _THREADS = 128
 _QUERY_TILE = 64
+_FEW_BLOCKS = 64  # up to this many, warps share queries, which makes more blocks
 _COORDINATES = ("batch", "head", "query", "key")
 _HIDES = -65504.0  # the lowest half: what it is added to no longer counts in a softmax
 
@@ -27,10 +28,10 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
     scope.variables.update((name, name) for name in _COORDINATES)
     spell, kind = scope.index, C_TYPES[x.dtype]
 
-    def rows(y: Tensor, element: str) -> str:
+    def rows(name: str, y: Tensor, element: str) -> str:
         view = _view(y)
-        start, pitch = _address(view, 2), view.strides[2]
-        return f"Rows<{element}>{{{scope.pointer(y.base)} + {spell(start)}, {spell(pitch)}, {spell(y.shape[2])}}},"
+        first = f"{scope.pointer(y.base)} + {spell(_address(view, 2))}"
+        return f"const Rows<{element}> {name}{{{first}, {spell(view.strides[2])}, {spell(y.shape[2])}}};"
 
     operands = (f"{scope.pointer(y.base)}[{spell(_address(_view(y), 4))}]" for y in masks)
     adjust = [f"score *= {literal(op.scale, FLOAT32)};"]
@@ -48,34 +49,40 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
         if not step.adds and step.fill > _HIDES:
             horizon = spell(k.shape[2])
         elif step.diagonal is not None and step.fill <= _HIDES:
-            horizon, hidden = f"first_query + QUERY_TILE + {spell(step.diagonal)}", _HIDES / 2
+            horizon, hidden = f"first_query + height + {spell(step.diagonal)}", _HIDES / 2
 
-    padded = [-(-int(size) // 16) * 16 * x.dtype.itemsize + 16 for size in (width, v.shape[3])]
-    key_tile = 64 if sum(padded) <= 544 else 32  # two buffers fit every card from sm_80 on
-    tiles = expr.ceil_divide(queries, _QUERY_TILE)
-    arguments = f"{kind}, {width}, {v.shape[3]}, {key_tile}, {str(op.zeroes_nan).lower()}"
+    padded = [-(-int(size) * x.dtype.itemsize // 128) * 128 for size in (width, v.shape[3])]
+    key_tile = 64 if sum(padded) <= 512 else 32  # two buffers fit every card from sm_80 on
+    shared_bytes = max(2 * key_tile * sum(padded), _QUERY_TILE * (int(v.shape[3]) + 8) * 4)
+    sharers = key_tile // 16
+    blocks = batch * heads * expr.ceil_divide(queries, _QUERY_TILE)
+    types = f"{kind}, {width}, {v.shape[3]}, {key_tile}, {str(op.zeroes_nan).lower()}"
+    arguments = f"q, k, v, out, first_query, {horizon}, {literal(hidden, FLOAT32)}, adjust"
     body = [
-        f"const Index tiles = {spell(tiles)}, which = quotient(blockIdx.x, tiles);",
+        f"const bool few = {spell(blocks)} <= {_FEW_BLOCKS};",
+        f"const Index height = few ? {_QUERY_TILE // sharers} : {_QUERY_TILE};",
+        f"const Index tiles = quotient({spell(queries - 1)} + height, height);",
+        "const Index which = quotient(blockIdx.x, tiles);",
         "// The last tile comes first, because a causal mask leaves it the most work.",
-        "const Index first_query = (tiles - 1 - (blockIdx.x - which * tiles)) * QUERY_TILE;",
-        f"const Index batch = quotient(which, {spell(heads)}), head = which - batch * {spell(heads)};",
+        "const Index first_query = (tiles - 1 - (blockIdx.x - which * tiles)) * height;",
+        f"const Index batch = quotient(which, {spell(heads)});",
+        f"const Index head = which - batch * {spell(heads)};",
         f"if (batch >= {spell(batch)}) return;",
-        f"attend<{arguments}>(",
-        *indented(
-            [*(rows(y, f"const {kind}") for y in (q, k, v)), rows(x.permute([0, 2, 1, 3]), kind)]
-        ),
-        f"    first_query, {horizon}, {literal(hidden, FLOAT32)},",
-        "    [&](float score, Index query, Index key) {",
-        *indented(indented([*adjust, "return score;"])),
-        "    });",
+        *(rows(name, y, f"const {kind}") for name, y in zip("qkv", (q, k, v), strict=True)),
+        rows("out", x.permute([0, 2, 1, 3]), kind),
+        "const auto adjust = [&](float score, Index query, Index key) {",
+        *indented([*adjust, "return score;"]),
+        "};",
+        f"if (few) attend<{types}, {sharers}>({arguments});",
+        f"else attend<{types}, 1>({arguments});",
     ]
-    blocks = batch * heads * tiles
 
     def geometry(capacity: Capacity) -> Geometry:
-        return capacity(blocks), _THREADS, 1
+        most = capacity(blocks)
+        return Geometry(max(most, sharers * min(most, _FEW_BLOCKS)), _THREADS)
 
-    text = scope.function("attention.cu", "attention", _THREADS, body)
-    return Kernel("attention", text, scope.buffers, [blocks], geometry, 2 * key_tile * sum(padded))
+    code = scope.function("attention.cu", "attention", _THREADS, body, shared_bytes)
+    return Kernel(code, scope.buffers, [blocks], geometry)
 
 
 def _view(x: Tensor) -> Strided:

@@ -8,13 +8,11 @@ import os
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 _CHECK = 16  # bytes of checksum at the end of each entry
 
 
 def folder() -> Path:
-    return Path(os.environ.get("CUONNX_CACHE_DIR") or platformdirs.user_cache_dir("cuonnx"))
+    return Path(os.environ.get("CUONNX_CACHE_DIR") or Path.home() / ".cache" / "cuonnx")
 
 
 def load(key: str) -> bytes | None:

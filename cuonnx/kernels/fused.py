@@ -50,10 +50,10 @@ def _pointwise(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
     ]
 
     def geometry(capacity: Capacity) -> Geometry:
-        return -(-capacity(count) // (lanes * _BLOCK)), _BLOCK, 1
+        return Geometry(-(-capacity(count) // (lanes * _BLOCK)), _BLOCK)
 
-    text = scope.function("fused.cuh", "pointwise", _BLOCK, body)
-    return Kernel("pointwise", text, scope.buffers, [count], geometry, checks=elements.checks)
+    code = scope.function("fused.cuh", "pointwise", _BLOCK, body)
+    return Kernel(code, scope.buffers, [count], geometry, elements.checks)
 
 
 def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
@@ -128,15 +128,15 @@ def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
         if along_y:
             team = min(32, _power_of_two(capacity(length) // 8))
             teams = max(32, _BLOCK // team)
-            return -(-capacity(count) // teams), teams, team
+            return Geometry(-(-capacity(count) // teams), teams, team)
         team = fixed_team or _team(capacity(length), lanes)
         teams = 1 if team > 32 else _BLOCK // team
-        return -(-capacity(count) // teams), team, teams
+        return Geometry(-(-capacity(count) // teams), team, teams)
 
-    text = scope.function(
+    code = scope.function(
         "fused.cuh", "rows", max(fixed_team, _BLOCK) if held else _LARGEST_TEAM, body
     )
-    return Kernel("rows", text, scope.buffers, [count, length], geometry, checks=elements.checks)
+    return Kernel(code, scope.buffers, [count, length], geometry, elements.checks)
 
 
 def _stores(

@@ -41,9 +41,11 @@ DEVICE void wait_for_previous_kernel() {
 
 template <class T>
 DEVICE T* dynamic_shared_memory() {
-    extern __shared__ __align__(16) unsigned char bytes[];
+    extern __shared__ __align__(128) unsigned char bytes[];
     return reinterpret_cast<T*>(bytes);
 }
+
+DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // The rest needs sm_80.
 
@@ -54,7 +56,11 @@ DEVICE float quick_exp2(float x) {
 
 DEVICE unsigned to_tf32(float x) {
     unsigned bits;
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));  // one instruction, unlike rna
+#else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
     return bits;
 }
 
@@ -107,3 +113,21 @@ LDMATRIX(load_matrices_transposed, ".trans")
 MMA(Half, "m16n8k16", "f16")
 MMA(BFloat16, "m16n8k16", "bf16")
 MMA(float, "m16n8k8", "tf32")
+
+// The rest needs sm_90, whose blocks can form clusters that read each other's shared memory.
+
+// A barrier that orders shared memory only, which spares it a wait for global writes.
+DEVICE void sync_cluster() {
+    asm volatile(
+        "fence.release.sync_restrict::shared::cta.cluster;"
+        "barrier.cluster.arrive.relaxed;"
+        "barrier.cluster.wait;"
+        ::: "memory");
+}
+
+// The address in block `rank` of the cluster of what lies at `shared` in this one.
+template <class T>
+DEVICE const T* in_block(const T* shared, int rank) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+    return shared;
+}

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     b: Layout
     bias: bool
     gelu: bool
+    weights: bool  # b is one matrix that never changes
 
 
 class Pointers(NamedTuple):
@@ -53,6 +54,7 @@ class Product:
     pads_rows: bool
     exact: Sequence[Dim]  # batch, columns, inner; then offset, pitch and batch stride of a and b
     by_rows: tuple[bool, bool]
+    weights: bool
 
     def resolve(
         self, addresses: Sequence[int], capacity: Capacity, exact: Capacity
@@ -67,7 +69,7 @@ class Product:
         rows = (capacity if self.pads_rows else exact)(self.rows)
         a, b = layouts
         problem = Problem(
-            self.dtype, batch, rows, columns, inner, a, b, len(pointers) == 4, self.op.gelu
+            self.dtype, batch, rows, columns, inner, a, b, len(pointers) == 4, self.op.gelu, self.weights
         )
         return problem, Pointers(*pointers)
 
@@ -83,4 +85,4 @@ def describe(x: Tensor) -> Product:
     exact += [size for m in (a, b) for size in (m.offset, m.pitch, m.batch_stride)]
     pads_rows = not isinstance(rows, int) and isinstance(columns, int) and can_pad_rows(left)
     buffers = [x, *(arg.base for arg in x.args)]
-    return Product(x.dtype, x.op, buffers, rows, pads_rows, exact, (a.by_rows, b.by_rows))
+    return Product(x.dtype, x.op, buffers, rows, pads_rows, exact, (a.by_rows, b.by_rows), x.rank == 2 and x.args[1].static and not x.static)

@@ -12,7 +12,7 @@ from cuonnx.errors import Fail
 from cuonnx.kernels import cache
 
 # Without contraction, `x * c` has one value wherever it is used. A softmax depends on that.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
 
 
 @functools.cache

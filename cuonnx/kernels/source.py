@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from cuonnx.ir.expr import Atom, Dim, Symbol
 from cuonnx.ir.tensor import Tensor
 
 Capacity: TypeAlias = Callable[[Dim], int]  # the most that a size can be, within a bucket
-Geometry: TypeAlias = tuple[int, int, int]  # blocks, and the threads of each along x and y
 
 C_TYPES: dict[DType, str] = {BFLOAT16: "BFloat16"} | {
     np.dtype(code): name
@@ -27,22 +26,35 @@ C_TYPES: dict[DType, str] = {BFLOAT16: "BFloat16"} | {
 }
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """Its parameters are the call's sizes, its own fault flag, and then its buffers."""
+class Geometry(NamedTuple):
+    blocks: int
+    x: int  # threads of a block
+    y: int = 1
+    cluster: int = 1
+
+
+class Code(NamedTuple):
+    """A CUDA function, all of whose parameters are 64 bits wide."""
 
     name: str
     text: str
-    buffers: Sequence[Tensor]
-    extents: Sequence[Dim]  # the sizes that `geometry` asks about
-    geometry: Callable[[Capacity], Geometry]
     shared_bytes: int = 0
-    checks: Sequence[str] = ()  # the node to blame for each fault number, from 1
 
     def source(self, *, wide: bool) -> str:
         """`wide` is for tensors too large for 32-bit indices."""
         types = "using Int64 = long long;\nusing UInt64 = unsigned long long;\n"
         return f"{types}using Index = {'Int64' if wide else 'int'};\n{self.text}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Generated code. Its parameters are the call's sizes, its own fault flag, and its buffers."""
+
+    code: Code
+    buffers: Sequence[Tensor]
+    extents: Sequence[Dim]  # the sizes that `geometry` asks about
+    geometry: Callable[[Capacity], Geometry]
+    checks: Sequence[str] = ()  # the node to blame for each fault number, from 1
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -93,7 +105,7 @@ class Scope:
 
         return f"Int64({expr.render(x, spell)})"
 
-    def function(self, header: str, name: str, threads: int, body: Iterable[str]) -> str:
+    def function(self, header: str, name: str, threads: int, body: Iterable[str], shared_bytes: int = 0) -> Code:
         parameters = ["const Int64* __restrict__ sizes", "int* fault"]
         for x in self.buffers:
             constant = "" if x in self._writes else "const "
@@ -102,7 +114,7 @@ class Scope:
         sizes = [f"const Index {size} = sizes[{size[1:]}];" for size in sorted(self._sizes)]
         head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
         lines = [head, *indented([", ".join(parameters)]), *block(")", [*sizes, *body])]
-        return "\n".join([f'#include "{header}"', "", *lines, ""])
+        return Code(name, "\n".join([f'#include "{header}"', "", *lines, ""]), shared_bytes)
 
     def _spell(self, atom: Atom) -> str:
         if not isinstance(atom, Symbol):

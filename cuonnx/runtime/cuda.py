@@ -20,7 +20,7 @@ from cuonnx.errors import Fail
 from cuonnx.ir.dtypes import Array, DType
 from cuonnx.kernels import cublaslt, nvrtc
 from cuonnx.kernels.matmul import Problem
-from cuonnx.kernels.source import Geometry, Kernel
+from cuonnx.kernels.source import Code, Geometry
 from cuonnx.runtime.device import Launch, Memory
 
 _MOST_PROBLEMS = 4096
@@ -92,34 +92,35 @@ class CudaDevice:
 
     # Launches
 
-    def load(self, kernels: Sequence[Kernel], *, wide: bool) -> list[Any]:
-        sources = [kernel.source(wide=wide) for kernel in kernels]
-        pairs = zip(sources, kernels, strict=True)
+    def load(self, codes: Sequence[Code], *, wide: bool) -> list[Any]:
+        sources = [code.source(wide=wide) for code in codes]
+        pairs = zip(sources, codes, strict=True)
         new = {
-            source: kernel for source, kernel in pairs if (self._index, source) not in _functions
+            source: code for source, code in pairs if (self._index, source) not in _functions
         }
         cubins = nvrtc.compile_all(list(new), self.target.architecture)
-        for (source, kernel), cubin in zip(new.items(), cubins, strict=True):
+        for (source, code), cubin in zip(new.items(), cubins, strict=True):
             (module,) = _checked(driver.cuModuleLoadData(cubin))
-            (function,) = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
-            if kernel.shared_bytes:
+            (function,) = _checked(driver.cuModuleGetFunction(module, code.name.encode()))
+            if code.shared_bytes:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+                _checked(driver.cuFuncSetAttribute(function, limit, code.shared_bytes))
             _functions[self._index, source] = function
         return [_functions[self._index, source] for source in sources]
 
     def bind(
-        self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]
+        self, function: Any, geometry: Geometry, shared: int, arguments: Sequence[int]
     ) -> Launch:
         # A RawKernel cannot be launched with attributes, so this goes to the driver.
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.blockDimY = geometry
+        config.gridDimX, config.blockDimX, config.blockDimY = geometry[:3]
         config.gridDimY = config.gridDimZ = config.blockDimZ = 1
         config.sharedMemBytes = shared
         if self.target.architecture >= 90:
-            config.attrs, config.numAttrs = [_early_start()], 1
-        count = len(pointers)
-        table = (ctypes.c_uint64 * (2 * count))(*pointers)  # the arguments, then their addresses
+            config.attrs = attributes = _attributes(geometry.cluster)
+            config.numAttrs = len(attributes)
+        count = len(arguments)
+        table = (ctypes.c_uint64 * (2 * count))(*arguments)  # the arguments, then their addresses
         start = ctypes.addressof(table)
         table[count:] = range(start, start + 8 * count, 8)
 
@@ -153,12 +154,16 @@ class CudaDevice:
 
 
 @functools.cache
-def _early_start() -> Any:
-    """Lets a kernel begin before the previous one ends; see wait_for_previous_kernel."""
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+def _attributes(cluster: int) -> list[Any]:
+    """The first lets a kernel begin before the previous one ends; see wait_for_previous_kernel."""
+    names = driver.CUlaunchAttributeID
+    early, grouped = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    grouped.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = grouped.value.clusterDim
+    size.x, size.y, size.z = cluster, 1, 1
+    return [early, grouped] if cluster > 1 else [early]
 
 
 def _checked(answer: Sequence[Any]) -> Sequence[Any]:

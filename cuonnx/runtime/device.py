@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import Array, DType
 from cuonnx.kernels.matmul import Pointers, Problem
-from cuonnx.kernels.source import Geometry, Kernel
+from cuonnx.kernels.source import Code, Geometry
 
 Launch: TypeAlias = Callable[[int], None]  # puts work on the stream that it is given
 
@@ -62,11 +62,11 @@ class Device(Protocol):
 
     def to_host(self, array: Array) -> Array: ...
 
-    def load(self, kernels: Sequence[Kernel], *, wide: bool) -> list[Any]:
-        """A function for each kernel, to give to `bind`."""
+    def load(self, codes: Sequence[Code], *, wide: bool) -> list[Any]:
+        """A function for each piece of code, to give to `bind`."""
 
     def bind(
-        self, function: Any, geometry: Geometry, shared: int, pointers: Sequence[int]
+        self, function: Any, geometry: Geometry, shared: int, arguments: Sequence[int]
     ) -> Launch: ...
 
     def matmul(self, problem: Problem) -> Matmul: ...

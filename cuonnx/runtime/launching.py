@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,9 +13,9 @@ from cuonnx.compiler.plan import Plan
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.primitives import BAD_INDEX
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels import attention, fused, matmul
+from cuonnx.kernels import attention, few_rows, fused, matmul
 from cuonnx.kernels.matmul import Problem, Product
-from cuonnx.kernels.source import Kernel
+from cuonnx.kernels.source import Code, Geometry, Kernel
 from cuonnx.runtime.buckets import Bounds
 from cuonnx.runtime.device import Device, Launch
 
@@ -35,7 +35,7 @@ class Launcher:
             else:
                 self.work[launch.root] = attention.generate(launch.root, plan.storage)
         self._kernels = {x: work for x, work in self.work.items() if isinstance(work, Kernel)}
-        self._functions: dict[bool, dict[Tensor, Any]] = {}
+        self._functions: dict[bool, dict[Code, Any]] = {}
         # Kernels write their faults straight to the host, so a call pays no copy to see them.
         self._checked = [x for x, kernel in self._kernels.items() if kernel.checks]
         self._faults = np.zeros(0, np.int32)
@@ -54,12 +54,21 @@ class Launcher:
     ) -> Launch:
         work = self.work[root]
         pointers = [addresses[x] for x in work.buffers]
-        if isinstance(work, Product):
-            problem, operands = work.resolve(pointers, bounds.capacity, bounds.exact)
-            return self._device.matmul(problem).bind(operands, work.op.alpha, choose(problem))
-        fault = self._faults.ctypes.data + 4 * self._checked.index(root) if work.checks else 0
-        function, geometry = self._loaded(bounds.wide)[root], work.geometry(bounds.capacity)
-        return self._device.bind(function, geometry, work.shared_bytes, [sizes, fault, *pointers])
+        if isinstance(work, Kernel):
+            fault = self._faults.ctypes.data + 4 * self._checked.index(root) if work.checks else 0
+            geometry = work.geometry(bounds.capacity)
+            return self._bind_code(work.code, geometry, [sizes, fault, *pointers], bounds)
+        problem, operands = work.resolve(pointers, bounds.capacity, bounds.exact)
+        choice, splits = choose(problem), few_rows.splits(problem, self._device.target)
+        if choice >= len(splits):
+            return self._device.matmul(problem).bind(operands, work.op.alpha, choice - len(splits))
+        geometry, arguments = few_rows.launch_of(problem, splits[choice], operands, work.op.alpha)
+        return self._bind_code(few_rows.code(work.dtype, splits[choice].tile), geometry, arguments, bounds)
+
+    def choices(self, problem: Problem) -> int:
+        """How many ways there are to compute a product: ours first, and then the library's."""
+        ours = few_rows.splits(problem, self._device.target)
+        return len(ours) + self._device.matmul(problem).algorithms()
 
     def raise_faults(self) -> None:
         """Report an index that was out of range. The GPU must have finished."""
@@ -69,9 +78,18 @@ class Launcher:
             self._faults[:] = 0
             raise InvalidArgument(f"{origin}: {BAD_INDEX}")
 
-    def _loaded(self, wide: bool) -> dict[Tensor, Any]:
+    def _bind_code(self, code: Code, geometry: Geometry, arguments: list[int], bounds: Bounds) -> Launch:
+        function = self.load(wide=bounds.wide)[code]
+        return self._device.bind(function, geometry, code.shared_bytes, arguments)
+
+    def load(self, *, wide: bool) -> dict[Code, Any]:
+        """Everything that any size may call for, so that no later call has to compile."""
         if wide not in self._functions:
-            kernels: Sequence[Kernel] = list(self._kernels.values())
-            functions = self._device.load(kernels, wide=wide)
-            self._functions[wide] = dict(zip(self._kernels, functions, strict=True))
+            codes = [kernel.code for kernel in self._kernels.values()]
+            weighted = {w.dtype for w in self.work.values() if isinstance(w, Product) and w.weights}
+            for dtype in sorted(weighted, key=str):
+                if few_rows.serves(dtype, self._device.target):
+                    codes += [few_rows.code(dtype, tile) for tile in few_rows.TILES]
+            codes = list(dict.fromkeys(codes))
+            self._functions[wide] = dict(zip(codes, self._device.load(codes, wide=wide), strict=True))
         return self._functions[wide]

@@ -1,4 +1,4 @@
-"""Chooses among cuBLASLt's algorithms by timing whole replays.
+"""Chooses how to compute each matrix product, by timing whole replays.
 
 A product timed alone finds its weights in the cache and no neighbour to overlap with, so it
 ranks the algorithms differently from a real call.
@@ -25,18 +25,18 @@ class Tuner:
         self._choices: dict[Problem, int | None] = {}
 
     def choice(self, problem: Problem) -> int:
-        """The rank, among the library's own guesses, of the algorithm to use."""
+        """Which of the ways to compute `problem` to use. The first is the best guess."""
         return self._tuned(problem) or 0
 
     def untuned(self, problems: Iterable[Problem]) -> list[Problem]:
         return [problem for problem in problems if self._enabled and self._tuned(problem) is None]
 
-    def tune(self, problems: Iterable[Problem], capture: Callable[[], Launch]) -> None:
+    def tune(self, problems: Iterable[Problem], count: Callable[[Problem], int], capture: Callable[[], Launch]) -> None:
         """`capture` makes a replay with the present choices, which must be harmless to run."""
         for problem in self.untuned(problems):
             replays = []
             try:
-                for rank in range(self._device.matmul(problem).algorithms()):
+                for rank in range(count(problem)):
                     self._choices[problem] = rank
                     replays.append(capture())
             finally:

@@ -132,22 +132,23 @@ class CpuDevice:
     def to_host(self, array):
         return np.array(array)
 
-    def load(self, kernels, *, wide):
-        names = {kernel.source(wide=wide): kernel.name for kernel in kernels}
+    def load(self, codes, *, wide):
+        names = {code.source(wide=wide): code.name for code in codes}
         new = [source for source in names if source not in _functions]
         if new:
             _functions.update(zip(new, build.entry_points(new, map(names.get, new)), strict=True))
-        return [_functions[kernel.source(wide=wide)] for kernel in kernels]
+        return [_functions[code.source(wide=wide)] for code in codes]
 
-    def bind(self, function, geometry, shared, pointers):
-        blocks, x, y = geometry
+    def bind(self, function, geometry, shared, arguments):
+        blocks, x, y, cluster = geometry
         assert blocks > 0
+        assert blocks % cluster == 0
         assert x * y in range(32, 1025, 32)
-        table = (ctypes.c_void_p * len(pointers))(*pointers)
+        table = (ctypes.c_void_p * len(arguments))(*arguments)
 
         def launch(stream):
             with _one_kernel_at_a_time:
-                finished = build.fibers().launch(function, table, blocks, x, y, shared) & 1
+                finished = build.fibers().launch(function, table, *geometry, shared) & 1
             assert finished, "some threads never reach a barrier"
 
         return launch

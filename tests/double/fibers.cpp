@@ -24,11 +24,11 @@ struct Fiber {
 
 struct Barrier { unsigned arrived, generation; int all = 1, result; };
 
-Fiber fibers[1024];
+Fiber fibers[2048];
 ucontext_t scheduler;
-Barrier block_barrier, warp_barriers[32];
-alignas(16) char mailboxes[32][2][32 * 32], shared[1 << 17];
-unsigned current, thread_count, shared_size;
+Barrier cluster_barrier, block_barriers[8], warp_barriers[64];
+alignas(16) char mailboxes[64][2][32 * 32], shared[8][227 << 10];
+unsigned current, block_size, thread_count, shared_size;  // the threads are those of one cluster
 bool progress;
 void (*body)(void**);
 void** arguments;
@@ -48,9 +48,10 @@ void run_fiber() {
 }
 
 // False if some threads wait at a barrier that the others never reach.
-bool run_block() {
-    std::memset(shared, 0xff, shared_size);
-    block_barrier = {};
+bool run_cluster(unsigned first_block) {
+    for (unsigned n = 0; n < thread_count / block_size; ++n) std::memset(shared[n], 0xff, shared_size);
+    cluster_barrier = {};
+    for (Barrier& barrier : block_barriers) barrier = {};
     for (Barrier& barrier : warp_barriers) barrier = {};
     for (unsigned n = 0; n < thread_count; ++n) {
         Fiber& fiber = fibers[n];
@@ -67,7 +68,8 @@ bool run_block() {
         waiting = progress = false;
         for (current = 0; current < thread_count; ++current) {
             if (fibers[current].finished) continue;
-            threadIdx = {current % blockDim.x, current / blockDim.x};
+            threadIdx = {current % blockDim.x, current % block_size / blockDim.x};
+            blockIdx.x = first_block + current / block_size;
             swapcontext(&scheduler, &fibers[current].context);
             waiting |= !fibers[current].finished;
         }
@@ -79,7 +81,16 @@ bool run_block() {
 
 int lane_id() { return current % 32; }
 
-int __syncthreads_and(int condition) { return wait_at(block_barrier, thread_count, condition); }
+int __syncthreads_and(int condition) {
+    return wait_at(block_barriers[current / block_size], block_size, condition);
+}
+
+void sync_cluster() { wait_at(cluster_barrier, thread_count, 1); }
+
+long distance_to_block(int rank) {
+    assert(rank < thread_count / block_size);
+    return shared[rank] - shared[current / block_size];
+}
 
 // Two mailboxes take turns, so a lane that runs ahead overwrites nothing that is still being read.
 const void* exchange(const void* mine, unsigned long size) {
@@ -91,13 +102,13 @@ const void* exchange(const void* mine, unsigned long size) {
 
 void* shared_memory(unsigned long size) {
     assert(size <= shared_size);
-    return shared;
+    return shared[current / block_size];
 }
 
 // A copy spoils its target at once and arrives as late as it may, which shows up a missing wait.
 void copy_async(void* to, const void* from, bool present) {
     assert((uintptr_t(to) | uintptr_t(from)) % 16 == 0);
-    assert(static_cast<char*>(to) + 16 <= shared + shared_size);
+    assert(static_cast<char*>(to) + 16 <= shared[current / block_size] + shared_size);
     std::memset(to, 0xff, 16);
     fibers[current].copies.back().push_back({to, present ? from : nullptr});
 }
@@ -110,10 +121,13 @@ void complete_copies(unsigned long groups_left) {
             copy.from ? std::memcpy(copy.to, copy.from, 16) : std::memset(copy.to, 0, 16);
 }
 
-extern "C" bool launch(void (*kernel)(void**), void** pointers, unsigned blocks, unsigned x, unsigned y, unsigned bytes) {
-    body = kernel, arguments = pointers, blockDim = {x, y}, thread_count = x * y, shared_size = bytes;
+extern "C" bool launch(
+    void (*kernel)(void**), void** words, unsigned blocks, unsigned x, unsigned y, unsigned cluster, unsigned bytes
+) {
+    body = kernel, arguments = words, shared_size = bytes;
+    blockDim = {x, y}, block_size = x * y, thread_count = block_size * cluster;
     // Last to first, since nothing may depend on the order of blocks.
-    for (blockIdx.x = blocks; blockIdx.x--;)
-        if (!run_block()) return false;
+    while (blocks)
+        if (!run_cluster(blocks -= cluster)) return false;
     return true;
 }

@@ -7,6 +7,8 @@ extern Coordinates threadIdx, blockIdx, blockDim;
 int lane_id();
 int __syncthreads_and(int condition);
 inline void __syncthreads() { __syncthreads_and(1); }
+void sync_cluster();
+long distance_to_block(int rank);
 const void* exchange(const void* mine, unsigned long size);
 void* shared_memory(unsigned long size);
 void copy_async(void* shared, const void* global, bool present);

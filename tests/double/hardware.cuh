@@ -5,7 +5,7 @@
 #define DEVICE inline
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 #define LIBM(name)                                              \
     inline float name(float x) { return __builtin_##name##f(x); } \
@@ -26,6 +26,7 @@ To bits_as(From from) {
     __builtin_memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
     return to;
 }
+inline unsigned to_tf32(float x) { return x != x ? 0x7fffe000 : bits_as<unsigned>(x) + 0x1000; }
 inline float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 
 struct Half {
@@ -46,9 +47,12 @@ struct BFloat16 {
 };
 
 inline void wait_for_previous_kernel() {}
-inline unsigned to_tf32(float x) { return x != x ? 0x7fffe000 : (bits_as<unsigned>(x) + 0x1000) & ~0x1fffu; }
 template <class T> T* dynamic_shared_memory() { return static_cast<T*>(shared_memory(sizeof(T))); }
 template <class T> unsigned pair(T, float low, float high) { return T(low).bits | unsigned(T(high).bits) << 16; }
+
+template <class T> const T* in_block(const T* shared, int rank) { return (const T*)((const char*)shared + distance_to_block(rank)); }
+
+inline void prefetch_to_l2(const void*) {}
 
 // What every lane of the warp passed.
 template <class T>
@@ -77,7 +81,10 @@ void mma(T, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     constexpr int PER_WORD = 4 / sizeof(T);
     struct Operands { T a[4][PER_WORD], b[2][PER_WORD]; };
     struct Registers { unsigned words[6]; };
-    const Operands* lanes = from_lanes(bits_as<Operands>(Registers{{a[0], a[1], a[2], a[3], b0, b1}}));
+    Registers mine{{a[0], a[1], a[2], a[3], b0, b1}};
+    if (sizeof(T) == 4)
+        for (unsigned& word : mine.words) word &= ~0x1fffu;  // TF32 has no use for these bits
+    const Operands* lanes = from_lanes(bits_as<Operands>(mine));
     for (int i = 0; i < 4; ++i) {
         const int row = lane_id() / 4, column = lane_id() % 4 * 2 + i % 2;
         for (int word = 0; word < 8; ++word)
@@ -87,8 +94,8 @@ void mma(T, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     }
 }
 
-template <class... Pointers>
-void call_with(void (*kernel)(Pointers...), void** next) {
-    struct InOrder { InOrder(void (*kernel)(Pointers...), Pointers... pointers) { kernel(pointers...); } };
-    InOrder{kernel, static_cast<Pointers>(*next++)...};
+template <class... Words>
+void call_with(void (*kernel)(Words...), void** next) {
+    struct InOrder { InOrder(void (*kernel)(Words...), Words... words) { kernel(words...); } };
+    InOrder{kernel, Words(*next++)...};
 }

@@ -84,6 +84,14 @@ def test_every_head_size(kind, widths):
     check(model(kind, "additive", *widths), kind, [feeds(kind, 19, 131, *widths)])
 
 
+@pytest.mark.parametrize("mask", ["additive", "causal", "causal, padded, lowest"])
+@pytest.mark.parametrize(("kind", "width"), [("float16", 24), ("float", 24), ("float", 72)])
+def test_a_call_large_enough_to_give_each_warp_its_own_queries(kind, width, mask):
+    call = feeds(kind, 67, 131, width)
+    call = {name: x if name == "bias" else np.concatenate([x] * 9) for name, x in call.items()}
+    check(model(kind, mask, width), kind, [call])
+
+
 def test_a_row_masked_by_the_lowest_float_gives_the_mean_of_v():
     call = feeds("float", 70, 140)
     (y,) = open_session(model("float", "causal, padded, lowest"), tf32=True).run(None, call)
