@@ -12,6 +12,7 @@ from cuonnx.ir.primitives import Call
 @dataclass(frozen=True)
 class Target:
     architecture: int  # 90 for sm_90
+    processors: int
     tf32: bool
 
     def is_coarse(self, dtype: DType) -> bool:

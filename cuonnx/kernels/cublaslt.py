@@ -18,7 +18,7 @@ from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, computed
 from cuonnx.kernels.matmul import Layout, Pointers, Problem
 
 WORKSPACE_BYTES = 16 << 20
-MOST_ALGORITHMS = 12
+MOST_ALGORITHMS = 8
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType_t
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77  # cublasComputeType_t

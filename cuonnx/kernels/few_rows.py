@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,19 +13,17 @@ from cuonnx.ir.dtypes import DType
 from cuonnx.kernels.matmul import Pointers, Problem
 from cuonnx.kernels.source import C_TYPES, Code, Geometry
 
-_MOST_ROWS = 256
+_HEIGHT = 64
+_THREADS = 128
 _SLAB = 128  # bytes of the inner axis in one stage
+_PARTS = (1, 2, 3, 4, 6, 8)
+_MOST_ROWS = 256  # from here on, cuBLASLt is as fast
+_MOST_SPLITS = 8
 
 
 class Tile(NamedTuple):
-    height: int
     width: int
-    groups: int
     stages: int
-
-    @property
-    def threads(self) -> int:
-        return 2 * self.height * self.groups
 
 
 class Split(NamedTuple):
@@ -31,47 +31,82 @@ class Split(NamedTuple):
     parts: int  # of the inner axis
 
 
-TILES = [Tile(64, 96, 2, 4)]
+class Boxes(NamedTuple):
+    """A matrix, to be copied in boxes of `height` rows by 128 bytes."""
+
+    dtype: DType
+    address: int
+    rows: int
+    columns: int
+    pitch: int
+    height: int
+
+
+TILES = (
+    Tile(64, 6),
+    Tile(96, 10),
+)  # Two blocks of the first fit on a processor, and one of the second.
 
 
 def serves(dtype: DType, target: Target) -> bool:
-    return target.architecture >= 90 and target.is_coarse(dtype)
+    return target.architecture == 90 and target.is_coarse(dtype)
 
 
+@functools.cache
 def code(dtype: DType, tile: Tile) -> Code:
     kind = C_TYPES[dtype]
     text = f"""#include "few_rows.cu"
 
-extern "C" __global__ void __launch_bounds__({tile.threads}, 1) few_rows(
-    {kind}* result, const {kind}* a, const {kind}* weights, const {kind}* bias, Int64 rows,
-    Int64 columns, Int64 inner, Int64 a_pitch, Int64 pitch, Int64 parts, Int64 alpha, Int64 gelu
+extern "C" __global__ void __launch_bounds__({_THREADS}, 1) few_rows(
+    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap weights,
+    const {kind}* bias, {kind}* result,
+    Int64 rows, Int64 columns, Int64 inner, Int64 parts, Int64 alpha, Int64 gelu
 ) {{
-    multiply_few_rows<{kind}, {", ".join(map(str, tile))}>(
-        {{result, Index(columns), Index(rows)}}, {{a, Index(a_pitch), Index(rows)}},
-        {{weights, Index(pitch), Index(columns)}}, bias, inner, parts, __uint_as_float(alpha), gelu);
+    multiply_few_rows<{kind}, {tile.width}, {tile.stages}>(
+        a, weights, bias, {{result, Index(columns), Index(rows)}},
+        inner, parts, __uint_as_float(alpha), gelu);
 }}
 """
-    return Code("few_rows", text, max(tile.stages * (tile.height + tile.width) * _SLAB, tile.height * (tile.width + 8) * 4))
+    each_stage = (_HEIGHT + tile.width) * _SLAB + 8
+    return Code("few_rows", text, tile.stages * each_stage + tile.width * dtype.itemsize)
 
 
+@functools.lru_cache(maxsize=1024)
 def splits(problem: Problem, target: Target) -> list[Split]:
     """The ways in which the kernel could compute `problem`, the most promising first."""
     a, b, size = problem.a, problem.b, problem.dtype.itemsize
     if not (problem.weights and serves(problem.dtype, target) and problem.rows <= _MOST_ROWS):
         return []
-    lengths = (problem.inner, problem.columns, a.pitch, b.pitch)
-    if not a.by_rows or b.by_rows or min(a.alignment, b.alignment) < 16 or any(n * size % 16 for n in lengths):
+    aligned = all(n * size % 16 == 0 for n in (problem.columns, a.pitch, b.pitch))
+    if not (a.by_rows and not b.by_rows and aligned and min(a.alignment, b.alignment) >= 16):
         return []
-    options = [Split(tile, parts) for tile in TILES for parts in (1, 2, 3, 4, 6, 8)]
-    options = [split for split in options if 36 <= _blocks(problem, split) <= 200]
-    return sorted(options, key=lambda split: abs(_blocks(problem, split) - 120))
+
+    def load(split: Split) -> float:
+        return _blocks(problem, split) / target.processors
+
+    def promise(split: Split) -> tuple[bool, float, int]:
+        """One wave of blocks that fills over half of the GPU, in as few parts as can be."""
+        return load(split) > 1, max(0.54 - load(split), 0), split.parts
+
+    slabs = -(-problem.inner * size // _SLAB)
+    options = [Split(tile, parts) for tile in TILES for parts in _PARTS if parts <= slabs]
+    return sorted((split for split in options if load(split) < 1.5), key=promise)[:_MOST_SPLITS]
 
 
-def launch_of(problem: Problem, split: Split, pointers: Pointers, alpha: float) -> tuple[Geometry, list[int]]:
-    sizes = [problem.rows, problem.columns, problem.inner, problem.a.pitch, problem.b.pitch]
-    options = [split.parts, int(np.float32(alpha).view(np.uint32)), int(problem.gelu)]
-    return Geometry(_blocks(problem, split), split.tile.threads, 1, split.parts), [*pointers, *sizes, *options]
+def launch_of(
+    problem: Problem,
+    split: Split,
+    pointers: Pointers,
+    alpha: float,
+    tensor_map: Callable[[Boxes], bytes],
+) -> tuple[Geometry, list[int | bytes]]:
+    dtype, rows, columns, inner = problem.dtype, problem.rows, problem.columns, problem.inner
+    a = tensor_map(Boxes(dtype, pointers.a, rows, inner, problem.a.pitch, _HEIGHT))
+    b = tensor_map(Boxes(dtype, pointers.b, columns, inner, problem.b.pitch, split.tile.width))
+    options = (split.parts, int(np.float32(alpha).view(np.uint32)), int(problem.gelu))
+    geometry = Geometry(_blocks(problem, split), _THREADS, cluster=split.parts)
+    return geometry, [a, b, pointers.bias, pointers.result, rows, columns, inner, *options]
 
 
 def _blocks(problem: Problem, split: Split) -> int:
-    return -(-problem.rows // split.tile.height) * -(-problem.columns // split.tile.width) * split.parts
+    return -(-problem.rows // _HEIGHT) * -(-problem.columns // split.tile.width) * split.parts

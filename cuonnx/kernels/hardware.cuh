@@ -1,5 +1,5 @@
-// Every instruction that plain C++ cannot express. The tests replace this one file to run all
-// the other CUDA source on a CPU. No CUDA header is included, so NVRTC is all that is needed.
+// The instructions that plain C++ cannot express. The tests replace this file and hopper.cuh to
+// run all the other CUDA source on a CPU. No CUDA header is included, so NVRTC is enough.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -41,16 +41,21 @@ DEVICE void wait_for_previous_kernel() {
 
 template <class T>
 DEVICE T* dynamic_shared_memory() {
-    extern __shared__ __align__(128) unsigned char bytes[];
+    extern __shared__ __align__(1024) unsigned char bytes[];
     return reinterpret_cast<T*>(bytes);
 }
 
-DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+DEVICE unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 // The rest needs sm_80.
 
 DEVICE float quick_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
@@ -81,7 +86,7 @@ DEVICE unsigned pair(BFloat16, float low, float high) {
 DEVICE void copy_async(void* shared, const void* global, bool present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
-                 : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(present ? 16 : 0)
+                 : "r"(address_of(shared)), "l"(global), "r"(present ? 16 : 0)
                  : "memory");
 }
 
@@ -113,21 +118,3 @@ LDMATRIX(load_matrices_transposed, ".trans")
 MMA(Half, "m16n8k16", "f16")
 MMA(BFloat16, "m16n8k16", "bf16")
 MMA(float, "m16n8k8", "tf32")
-
-// The rest needs sm_90, whose blocks can form clusters that read each other's shared memory.
-
-// A barrier that orders shared memory only, which spares it a wait for global writes.
-DEVICE void sync_cluster() {
-    asm volatile(
-        "fence.release.sync_restrict::shared::cta.cluster;"
-        "barrier.cluster.arrive.relaxed;"
-        "barrier.cluster.wait;"
-        ::: "memory");
-}
-
-// The address in block `rank` of the cluster of what lies at `shared` in this one.
-template <class T>
-DEVICE const T* in_block(const T* shared, int rank) {
-    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-    return shared;
-}

@@ -69,7 +69,16 @@ class Product:
         rows = (capacity if self.pads_rows else exact)(self.rows)
         a, b = layouts
         problem = Problem(
-            self.dtype, batch, rows, columns, inner, a, b, len(pointers) == 4, self.op.gelu, self.weights
+            self.dtype,
+            batch,
+            rows,
+            columns,
+            inner,
+            a,
+            b,
+            len(pointers) == 4,
+            self.op.gelu,
+            self.weights,
         )
         return problem, Pointers(*pointers)
 
@@ -85,4 +94,13 @@ def describe(x: Tensor) -> Product:
     exact += [size for m in (a, b) for size in (m.offset, m.pitch, m.batch_stride)]
     pads_rows = not isinstance(rows, int) and isinstance(columns, int) and can_pad_rows(left)
     buffers = [x, *(arg.base for arg in x.args)]
-    return Product(x.dtype, x.op, buffers, rows, pads_rows, exact, (a.by_rows, b.by_rows), x.rank == 2 and x.args[1].static and not x.static)
+    return Product(
+        x.dtype,
+        x.op,
+        buffers,
+        rows,
+        pads_rows,
+        exact,
+        (a.by_rows, b.by_rows),
+        x.rank == 2 and x.args[1].static and not x.static,
+    )

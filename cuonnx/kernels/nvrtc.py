@@ -28,7 +28,7 @@ def compile_all(sources: Sequence[str], architecture: int) -> list[bytes]:
     """A cubin for each source: from the disk cache, or else compiled, side by side."""
     from cuda.bindings import nvrtc
 
-    options = (*_OPTIONS, f"--gpu-architecture=sm_{architecture}")
+    options = (*_OPTIONS, f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}")
     setting = repr((_checked(nvrtc.nvrtcVersion()), options, headers()))
 
     def cubin(source: str) -> bytes:

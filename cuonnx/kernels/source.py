@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import struct
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,7 +38,7 @@ class Geometry(NamedTuple):
 
 
 class Code(NamedTuple):
-    """A CUDA function, all of whose parameters are 64 bits wide."""
+    """A CUDA function. Each of its parameters is 64 bits wide, or a block of bytes."""
 
     name: str
     text: str
@@ -55,6 +59,16 @@ class Kernel:
     extents: Sequence[Dim]  # the sizes that `geometry` asks about
     geometry: Callable[[Capacity], Geometry]
     checks: Sequence[str] = ()  # the node to blame for each fault number, from 1
+
+
+def pack_arguments(arguments: Sequence[int | bytes]) -> tuple[object, int]:
+    """A buffer with a kernel's arguments, and the address in it of the array of their addresses."""
+    values = [x if isinstance(x, bytes) else x.to_bytes(8, sys.byteorder) for x in arguments]
+    data = b"".join(values)
+    buffer = ctypes.create_string_buffer(data, len(data) + 8 * len(values))
+    *places, table = accumulate(map(len, values), initial=ctypes.addressof(buffer))
+    struct.pack_into(f"{len(places)}Q", buffer, len(data), *places)
+    return buffer, table
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -105,7 +119,9 @@ class Scope:
 
         return f"Int64({expr.render(x, spell)})"
 
-    def function(self, header: str, name: str, threads: int, body: Iterable[str], shared_bytes: int = 0) -> Code:
+    def function(
+        self, header: str, name: str, threads: int, body: Iterable[str], shared_bytes: int = 0
+    ) -> Code:
         parameters = ["const Int64* __restrict__ sizes", "int* fault"]
         for x in self.buffers:
             constant = "" if x in self._writes else "const "

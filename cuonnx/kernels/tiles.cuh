@@ -51,20 +51,10 @@ struct Tile {
         }
     }
 
-    // 16 rows as the left operand of one step.
-    DEVICE void load_left(unsigned (&to)[4], int first_row, int step) const {
-        const unsigned lane = threadIdx.x % 32;
-        load(to, first_row, lane % 16, 2 * step + lane / 16);
-    }
-
     // 16 rows as the transposed right operands of two mmas, in to[0, 1] and to[2, 3].
     DEVICE void load_right(unsigned (&to)[4], int first_row, int step) const {
         const unsigned lane = threadIdx.x % 32;
-        load(to, first_row, lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
-    }
-
-    DEVICE void load(unsigned (&to)[4], int eights, unsigned rest, unsigned unit) const {
-        load_matrices(to, at(eights, rest, unit));
+        load_matrices(to, at(first_row, lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
 #pragma unroll
         for (int i = 0; i < 4; ++i) to[i] = operand<T>(to[i]);
     }

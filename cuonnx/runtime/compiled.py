@@ -109,7 +109,11 @@ class CompiledStage:
         gpu = self._gpu
         bucket.calls += 1
         if warm_up or bucket.calls == tuning.CALLS_FOR_EACH_PROBLEM * len(bucket.problems):
-            gpu.tuner.tune(bucket.problems, self._launcher.choices, lambda: gpu.device.capture(self._bind(bucket)))
+            gpu.tuner.tune(
+                bucket.problems,
+                self._launcher.choices,
+                lambda: gpu.device.capture(self._bind(bucket)),
+            )
             bucket.launches, bucket.replay = self._bind(bucket), None
         if not bucket.replay and gpu.captures and bucket.launches and (warm_up or bucket.calls > 1):
             bucket.replay = gpu.device.capture(bucket.launches)

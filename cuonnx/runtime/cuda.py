@@ -17,10 +17,11 @@ from cupy.cuda import runtime
 
 from cuonnx.compiler import Target
 from cuonnx.errors import Fail
-from cuonnx.ir.dtypes import Array, DType
+from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from cuonnx.kernels import cublaslt, nvrtc
+from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Problem
-from cuonnx.kernels.source import Code, Geometry
+from cuonnx.kernels.source import Code, Geometry, pack_arguments
 from cuonnx.runtime.device import Launch, Memory
 
 _MOST_PROBLEMS = 4096
@@ -37,7 +38,8 @@ class CudaDevice:
     def __init__(self, index: int, *, tf32: bool) -> None:
         self._index = index
         with cupy.cuda.Device(index) as device:
-            self.target = Target(int(device.compute_capability), tf32)
+            processors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, index)
+            self.target = Target(int(device.compute_capability), processors, tf32)
             self._own_stream = cupy.cuda.Stream(non_blocking=True)
         self.stream: int = self._own_stream.ptr
         self._matmuls: dict[Problem, cublaslt.Matmul] = {}
@@ -95,9 +97,7 @@ class CudaDevice:
     def load(self, codes: Sequence[Code], *, wide: bool) -> list[Any]:
         sources = [code.source(wide=wide) for code in codes]
         pairs = zip(sources, codes, strict=True)
-        new = {
-            source: code for source, code in pairs if (self._index, source) not in _functions
-        }
+        new = {source: code for source, code in pairs if (self._index, source) not in _functions}
         cubins = nvrtc.compile_all(list(new), self.target.architecture)
         for (source, code), cubin in zip(new.items(), cubins, strict=True):
             (module,) = _checked(driver.cuModuleLoadData(cubin))
@@ -109,7 +109,7 @@ class CudaDevice:
         return [_functions[self._index, source] for source in sources]
 
     def bind(
-        self, function: Any, geometry: Geometry, shared: int, arguments: Sequence[int]
+        self, function: Any, geometry: Geometry, shared: int, arguments: Sequence[int | bytes]
     ) -> Launch:
         # A RawKernel cannot be launched with attributes, so this goes to the driver.
         config = driver.CUlaunchConfig()
@@ -119,16 +119,16 @@ class CudaDevice:
         if self.target.architecture >= 90:
             config.attrs = attributes = _attributes(geometry.cluster)
             config.numAttrs = len(attributes)
-        count = len(arguments)
-        table = (ctypes.c_uint64 * (2 * count))(*arguments)  # the arguments, then their addresses
-        start = ctypes.addressof(table)
-        table[count:] = range(start, start + 8 * count, 8)
+        buffer, table = pack_arguments(arguments)
 
-        def launch(stream: int, _pointed_at: object = table) -> None:
+        def launch(stream: int, _pointed_at: object = buffer) -> None:
             config.hStream = stream
-            _checked(driver.cuLaunchKernelEx(config, function, start + 8 * count, 0))
+            _checked(driver.cuLaunchKernelEx(config, function, table, 0))
 
         return launch
+
+    def tensor_map(self, boxes: Boxes) -> bytes:
+        return _tensor_map(boxes)
 
     def matmul(self, problem: Problem) -> cublaslt.Matmul:
         if problem not in self._matmuls:
@@ -164,6 +164,26 @@ def _attributes(cluster: int) -> list[Any]:
     size = grouped.value.clusterDim
     size.x, size.y, size.z = cluster, 1, 1
     return [early, grouped] if cluster > 1 else [early]
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_map(boxes: Boxes) -> bytes:
+    kind = {FLOAT16: "FLOAT16", BFLOAT16: "BFLOAT16", FLOAT32: "TFLOAT32"}[boxes.dtype]
+    size, long, short = boxes.dtype.itemsize, driver.cuuint64_t, driver.cuuint32_t
+    answer = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        2,
+        boxes.address,
+        [long(boxes.columns), long(boxes.rows)],
+        [long(boxes.pitch * size)],
+        [short(128 // size), short(boxes.height)],
+        [short(1), short(1)],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_checked(answer)[0].getPtr(), 128)
 
 
 def _checked(answer: Sequence[Any]) -> Sequence[Any]:

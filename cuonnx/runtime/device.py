@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import Array, DType
+from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Pointers, Problem
 from cuonnx.kernels.source import Code, Geometry
 
@@ -66,8 +67,11 @@ class Device(Protocol):
         """A function for each piece of code, to give to `bind`."""
 
     def bind(
-        self, function: Any, geometry: Geometry, shared: int, arguments: Sequence[int]
+        self, function: Any, geometry: Geometry, shared: int, arguments: Sequence[int | bytes]
     ) -> Launch: ...
+
+    def tensor_map(self, boxes: Boxes) -> bytes:
+        """The TensorMap of hopper.cuh."""
 
     def matmul(self, problem: Problem) -> Matmul: ...
 

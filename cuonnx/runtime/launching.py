@@ -62,8 +62,12 @@ class Launcher:
         choice, splits = choose(problem), few_rows.splits(problem, self._device.target)
         if choice >= len(splits):
             return self._device.matmul(problem).bind(operands, work.op.alpha, choice - len(splits))
-        geometry, arguments = few_rows.launch_of(problem, splits[choice], operands, work.op.alpha)
-        return self._bind_code(few_rows.code(work.dtype, splits[choice].tile), geometry, arguments, bounds)
+        geometry, arguments = few_rows.launch_of(
+            problem, splits[choice], operands, work.op.alpha, self._device.tensor_map
+        )
+        return self._bind_code(
+            few_rows.code(work.dtype, splits[choice].tile), geometry, arguments, bounds
+        )
 
     def choices(self, problem: Problem) -> int:
         """How many ways there are to compute a product: ours first, and then the library's."""
@@ -78,7 +82,9 @@ class Launcher:
             self._faults[:] = 0
             raise InvalidArgument(f"{origin}: {BAD_INDEX}")
 
-    def _bind_code(self, code: Code, geometry: Geometry, arguments: list[int], bounds: Bounds) -> Launch:
+    def _bind_code(
+        self, code: Code, geometry: Geometry, arguments: list[int | bytes], bounds: Bounds
+    ) -> Launch:
         function = self.load(wide=bounds.wide)[code]
         return self._device.bind(function, geometry, code.shared_bytes, arguments)
 
@@ -91,5 +97,7 @@ class Launcher:
                 if few_rows.serves(dtype, self._device.target):
                     codes += [few_rows.code(dtype, tile) for tile in few_rows.TILES]
             codes = list(dict.fromkeys(codes))
-            self._functions[wide] = dict(zip(codes, self._device.load(codes, wide=wide), strict=True))
+            self._functions[wide] = dict(
+                zip(codes, self._device.load(codes, wide=wide), strict=True)
+            )
         return self._functions[wide]

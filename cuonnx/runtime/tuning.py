@@ -31,7 +31,12 @@ class Tuner:
     def untuned(self, problems: Iterable[Problem]) -> list[Problem]:
         return [problem for problem in problems if self._enabled and self._tuned(problem) is None]
 
-    def tune(self, problems: Iterable[Problem], count: Callable[[Problem], int], capture: Callable[[], Launch]) -> None:
+    def tune(
+        self,
+        problems: Iterable[Problem],
+        count: Callable[[Problem], int],
+        capture: Callable[[], Launch],
+    ) -> None:
         """`capture` makes a replay with the present choices, which must be harmless to run."""
         for problem in self.untuned(problems):
             replays = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import struct
 import threading
 import weakref
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import computed
+from cuonnx.kernels.source import pack_arguments
 from tests.double import build
 
 GUARD = 4096  # bytes on both sides of an allocation that must stay as they are
@@ -93,7 +95,7 @@ class CpuDevice:
     stream = 0
 
     def __init__(self, *, tf32, architecture=90):
-        self.target = Target(architecture, tf32)
+        self.target = Target(architecture, processors=16, tf32=tf32)
         self._allocations = weakref.WeakSet()
 
     def activate(self, *, follow_caller):
@@ -144,14 +146,21 @@ class CpuDevice:
         assert blocks > 0
         assert blocks % cluster == 0
         assert x * y in range(32, 1025, 32)
-        table = (ctypes.c_void_p * len(arguments))(*arguments)
+        buffer, address = pack_arguments(arguments)
+        table = ctypes.c_void_p(address)
 
-        def launch(stream):
+        def launch(stream, _pointed_at=buffer):
             with _one_kernel_at_a_time:
                 finished = build.fibers().launch(function, table, *geometry, shared) & 1
             assert finished, "some threads never reach a barrier"
 
         return launch
+
+    def tensor_map(self, boxes):
+        dtype, address, rows, columns, pitch, height = boxes
+        assert address % 16 == pitch * dtype.itemsize % 16 == 0
+        self.view(address, dtype, (rows, columns), (pitch, 1))
+        return struct.pack("6q", address, dtype.itemsize, rows, columns, pitch, height)
 
     def matmul(self, problem):
         return Matmul(self, problem)

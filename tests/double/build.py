@@ -14,13 +14,13 @@ from cuonnx.kernels import nvrtc
 HERE = Path(__file__).parent
 CACHE = HERE.parent.parent / ".pytest_cache" / "double"
 # A misaligned wide load faults on a GPU, so here it must too.
-FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off"]
+FLAGS = ["-std=c++17", "-O2", "-w", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off"]
 FLAGS += ["-fno-strict-aliasing", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 
 
 @functools.cache
 def headers():
-    own = {name: (HERE / name).read_text() for name in ("hardware.cuh", "fibers.h")}
+    own = {name: (HERE / name).read_text() for name in ("hardware.cuh", "hopper.cuh", "fibers.h")}
     return nvrtc.headers() | own
 
 

@@ -9,6 +9,15 @@
 #include <vector>
 
 Coordinates threadIdx, blockIdx, blockDim;
+float half_values[1 << 16];
+
+[[gnu::constructor]] static void fill_half_values() {
+    for (unsigned bits = 0; bits < 1 << 16; ++bits) {
+        _Float16 value;
+        std::memcpy(&value, &bits, 2);
+        half_values[bits] = value;
+    }
+}
 
 namespace {
 
@@ -24,10 +33,10 @@ struct Fiber {
 
 struct Barrier { unsigned arrived, generation; int all = 1, result; };
 
-Fiber fibers[2048];
+Fiber fibers[1024];
 ucontext_t scheduler;
 Barrier cluster_barrier, block_barriers[8], warp_barriers[64];
-alignas(16) char mailboxes[64][2][32 * 32], shared[8][227 << 10];
+alignas(1024) char mailboxes[64][2][32 * 32], shared[8][227 << 10];
 unsigned current, block_size, thread_count, shared_size;  // the threads are those of one cluster
 bool progress;
 void (*body)(void**);
@@ -38,7 +47,7 @@ int wait_at(Barrier& barrier, unsigned count, int condition) {
     progress = true;
     barrier.all &= condition != 0;
     if (++barrier.arrived == count) barrier = {0, generation + 1, 1, barrier.all};
-    while (barrier.generation == generation) swapcontext(&fibers[current].context, &scheduler);
+    while (barrier.generation == generation) let_others_run();
     return barrier.result;
 }
 
@@ -78,6 +87,8 @@ bool run_cluster(unsigned first_block) {
 }
 
 }  // namespace
+
+void let_others_run() { swapcontext(&fibers[current].context, &scheduler); }
 
 int lane_id() { return current % 32; }
 

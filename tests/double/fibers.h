@@ -3,8 +3,10 @@
 
 struct Coordinates { unsigned x, y; };
 extern Coordinates threadIdx, blockIdx, blockDim;
+extern float half_values[1 << 16];  // by their bits; converting is slow without hardware
 
 int lane_id();
+void let_others_run();
 int __syncthreads_and(int condition);
 inline void __syncthreads() { __syncthreads_and(1); }
 void sync_cluster();

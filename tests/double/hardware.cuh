@@ -4,6 +4,7 @@
 
 #define DEVICE inline
 #define __global__
+#define __grid_constant__
 #define __shared__ static
 #define __launch_bounds__(...)
 
@@ -18,6 +19,8 @@ LIBM(rint) LIBM(sin) LIBM(cos) LIBM(tan) LIBM(asin) LIBM(acos) LIBM(atan) LIBM(s
 LIBM(tanh) LIBM(asinh) LIBM(acosh) LIBM(atanh) LIBM2(pow) LIBM2(fmod)
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
+#define fmaf __builtin_fmaf
+#define quick_reciprocal(x) (1.f / (x))
 #define quick_exp2 __builtin_exp2f
 
 template <class To, class From>
@@ -33,7 +36,7 @@ struct Half {
     unsigned short bits;
     Half() = default;
     Half(float x) : bits(bits_as<unsigned short>(_Float16(x))) {}
-    operator float() const { return bits_as<_Float16>(bits); }
+    operator float() const { return half_values[bits]; }
 };
 
 struct BFloat16 {
@@ -50,9 +53,6 @@ inline void wait_for_previous_kernel() {}
 template <class T> T* dynamic_shared_memory() { return static_cast<T*>(shared_memory(sizeof(T))); }
 template <class T> unsigned pair(T, float low, float high) { return T(low).bits | unsigned(T(high).bits) << 16; }
 
-template <class T> const T* in_block(const T* shared, int rank) { return (const T*)((const char*)shared + distance_to_block(rank)); }
-
-inline void prefetch_to_l2(const void*) {}
 
 // What every lane of the warp passed.
 template <class T>
@@ -76,26 +76,26 @@ inline void load_matrices_transposed(unsigned (&to)[4], const void* row) {
     }
 }
 
+// Of two registers. TF32 has no use for the last 13 bits of a float.
+template <class T>
+float product(unsigned a, unsigned b) {
+    if constexpr (sizeof(T) == 4) return __uint_as_float(a & ~0x1fffu) * __uint_as_float(b & ~0x1fffu);
+    else return float(bits_as<T>(a)) * float(bits_as<T>(b)) + float(bits_as<T>(a >> 16)) * float(bits_as<T>(b >> 16));
+}
+
 template <class T>
 void mma(T, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    constexpr int PER_WORD = 4 / sizeof(T);
-    struct Operands { T a[4][PER_WORD], b[2][PER_WORD]; };
-    struct Registers { unsigned words[6]; };
-    Registers mine{{a[0], a[1], a[2], a[3], b0, b1}};
-    if (sizeof(T) == 4)
-        for (unsigned& word : mine.words) word &= ~0x1fffu;  // TF32 has no use for these bits
-    const Operands* lanes = from_lanes(bits_as<Operands>(mine));
+    struct Registers { unsigned a[4], b[2]; };
+    const Registers* lanes = from_lanes(Registers{{a[0], a[1], a[2], a[3]}, {b0, b1}});
     for (int i = 0; i < 4; ++i) {
         const int row = lane_id() / 4, column = lane_id() % 4 * 2 + i % 2;
-        for (int word = 0; word < 8; ++word)
-            for (int part = 0; part < PER_WORD; ++part)
-                c[i] += float(lanes[4 * row + word % 4].a[word / 4 * 2 + i / 2][part]) *
-                        float(lanes[4 * column + word % 4].b[word / 4][part]);
+        for (int k = 0; k < 8; ++k)
+            c[i] += product<T>(lanes[4 * row + k % 4].a[k / 4 * 2 + i / 2], lanes[4 * column + k % 4].b[k / 4]);
     }
 }
 
-template <class... Words>
-void call_with(void (*kernel)(Words...), void** next) {
-    struct InOrder { InOrder(void (*kernel)(Words...), Words... words) { kernel(words...); } };
-    InOrder{kernel, Words(*next++)...};
+template <class... Parameters>
+void call_with(void (*kernel)(Parameters...), void** next) {
+    struct InOrder { InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); } };
+    InOrder{kernel, *static_cast<Parameters*>(*next++)...};
 }

@@ -1,0 +1,56 @@
+// Stands in for cuonnx/kernels/hopper.cuh.
+#pragma once
+#include "hardware.cuh"
+
+template <class T>
+const T* in_block(const T* shared, int rank) { return (const T*)((const char*)shared + distance_to_block(rank)); }
+
+// The hardware swizzles by the bits of each address.
+inline char* swizzled(const void* tile, int row, int byte) {
+    const unsigned long address = (unsigned long)tile + 128 * row + byte;
+    return (char*)(address ^ (address >> 3 & 0x70));
+}
+
+struct TensorMap {
+    const char* first;
+    long element, rows, columns, pitch, height;
+    void prefetch() const {}
+};
+
+struct Arrival {
+    int rounds, missing;
+
+    void create() { rounds = missing = 0; }
+    void expect(unsigned bytes) { missing = bytes; }
+
+    void copy(void* tile, const TensorMap& from, int row, int column) {
+        for (int y = 0; y < from.height; ++y)
+            for (int x = 0; x < 128 / from.element; ++x) {
+                unsigned bits = 0;
+                if (row + y < from.rows && column + x < from.columns)
+                    __builtin_memcpy(&bits, from.first + ((row + y) * from.pitch + column + x) * from.element, from.element);
+                if (from.element == 4) bits = to_tf32(__uint_as_float(bits));
+                __builtin_memcpy(swizzled(tile, y, x * from.element), &bits, from.element);
+            }
+        rounds += (missing -= 128 * from.height) == 0;
+    }
+
+    void wait(unsigned round) {
+        while (rounds % 2 == round % 2) let_others_run();
+    }
+};
+
+inline void begin_wide_mmas() {}
+inline void close_wide_mma_group() {}
+template <int StillRunning, int N> void wait_for_wide_mma_groups(float (&)[N][4]) {}
+
+template <class T, int N>
+void start_wide_mma(T, float (&c)[N][4], const void* a, const void* b) {
+    const auto word = [](const void* tile, int row, int n) { return *(const unsigned*)swizzled(tile, row, 4 * n); };
+    for (int n = 0; n < N; ++n)
+        for (int i = 0; i < 4; ++i) {
+            const int row = threadIdx.x / 32 * 16 + lane_id() / 4 + i / 2 * 8;
+            const int column = 8 * n + lane_id() % 4 * 2 + i % 2;
+            for (int k = 0; k < 8; ++k) c[n][i] += product<T>(word(a, row, k), word(b, column, k));
+        }
+}
