@@ -53,8 +53,11 @@ class InferenceSession:
             warnings.warn("cuonnx ignores enable_profiling", stacklevel=2)
         self._provider_options = provider_table.choose(providers, provider_options)
         graph = load(path_or_bytes)
-        inputs = tuple(_with_sizes(declared, options._fixed_sizes) for declared in graph.inputs)
-        self._graph = graph = replace(graph, inputs=inputs)
+        self._graph = graph = replace(
+            graph,
+            inputs=_with_sizes(graph.inputs, options._fixed_sizes),
+            outputs=_with_sizes(graph.outputs, options._fixed_sizes),
+        )
         self._output_names = tuple(declared.name for declared in graph.outputs)
 
         cuda = self._provider_options.get(CUDA)
@@ -117,7 +120,7 @@ def _node_arg(declared: Declaration) -> NodeArg:
     return NodeArg(declared.name, declared.type, list(declared.shape or ()))
 
 
-def _with_sizes(declared: Declaration, sizes: Mapping[Any, int]) -> Declaration:
-    return replace(
-        declared, shape=declared.shape and tuple(sizes.get(n, n) for n in declared.shape)
+def _with_sizes(values: Sequence[Declaration], sizes: Mapping[Any, int]) -> tuple[Declaration, ...]:
+    return tuple(
+        replace(d, shape=d.shape and tuple(sizes.get(n, n) for n in d.shape)) for d in values
     )

@@ -13,7 +13,7 @@ from cuonnx.frontend.model import Graph, Node
 from cuonnx.ir import graph as graphs
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, Array
-from cuonnx.ir.expr import Dim, hint
+from cuonnx.ir.expr import Dim
 from cuonnx.ir.folding import is_small, known_array
 from cuonnx.ir.program import Segment, freeze
 from cuonnx.ir.sizes import Guards
@@ -101,7 +101,7 @@ class _Walker:
         except (Error, ValueError, TypeError, LookupError, ArithmeticError) as error:
             if error is self._interrupted:
                 raise
-            given = ", ".join(f"{x.dtype}{[*map(hint, x.shape)]}" for x in inputs if x)
+            given = ", ".join(str(x) for x in inputs if x)
             kind = type(error) if isinstance(error, Error) else InvalidArgument
             raise kind(f"{node.label} on ({given}): {error}") from error
         graphs.name_after(node.label, results)

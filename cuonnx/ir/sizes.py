@@ -129,6 +129,9 @@ class Size(Expr):
     def __abs__(self) -> Dim:
         return self if self >= 0 else -self
 
+    def __repr__(self) -> str:
+        return str(expr.hint(self))  # as error messages want it
+
     def __int__(self) -> int:
         value = expr.hint(self)
         self.guards.is_zero(self - value)

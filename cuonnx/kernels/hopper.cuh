@@ -6,11 +6,15 @@
 
 // A barrier that orders shared memory only, which spares it a wait for global writes.
 DEVICE void sync_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
     asm volatile(
         "fence.release.sync_restrict::shared::cta.cluster;"
         "barrier.cluster.arrive.relaxed;"
         "barrier.cluster.wait;"
         ::: "memory");
+#endif
 }
 
 // The address in block `rank` of the cluster of what lies at `shared` in this one.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from cuonnx.errors import InvalidGraph
-from cuonnx.ir.functions import erf, exp, expm1, log, log1p, maximum, minimum, softmax, tanh, where
+from cuonnx.ir.functions import erf, exp, expm1, log1p, maximum, minimum, softmax, tanh, where
 from cuonnx.ir.tensor import Axes, Tensor
 from cuonnx.ops.registry import op
 
@@ -99,4 +99,7 @@ def _flat_log_softmax(x: Tensor, *, axis: int = 1) -> Tensor:
 
 def _log_softmax(x: Tensor, axes: Axes) -> Tensor:
     shifted = x - x.max(axes)
-    return shifted - log(exp(shifted).sum(axes))
+    # The largest term is 1. Summing the others apart keeps a probability that is nearly 1 from rounding to it.
+    largest = shifted.equals(0)
+    others = where(largest, 0, exp(shifted)).sum(axes) + (largest.cast(x.dtype).sum(axes) - 1)
+    return shifted - log1p(others)

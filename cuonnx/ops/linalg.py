@@ -25,9 +25,9 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
-        raise InvalidArgument("A and B must be matrices")
-    y = matmul(a.transposed if transA else a, b.transposed if transB else b)
+    if b.rank != 2:
+        raise InvalidArgument("B must be a matrix")
+    y = matmul(a.transposed if transA and a.rank > 1 else a, b.transposed if transB else b)
     if y.dtype not in FLOATS and (alpha % 1 or beta % 1):
         y = y.cast(FLOAT64)
     y *= alpha

@@ -19,6 +19,8 @@ class EvaluatedStage:
         self.stage = stage
         self._evaluator = Evaluator(stage.outputs, symbol_count, constants)
         self._device = device
+        if device:
+            device.synchronize()  # The next call may read these constants on another stream.
 
     def run(
         self,

@@ -85,10 +85,10 @@ class Launcher:
     def _bind_code(
         self, code: Code, geometry: Geometry, arguments: list[int | bytes], bounds: Bounds
     ) -> Launch:
-        function = self.load(wide=bounds.wide)[code]
+        function = self._load(wide=bounds.wide)[code]
         return self._device.bind(function, geometry, code.shared_bytes, arguments)
 
-    def load(self, *, wide: bool) -> dict[Code, Any]:
+    def _load(self, *, wide: bool) -> dict[Code, Any]:
         """Everything that any size may call for, so that no later call has to compile."""
         if wide not in self._functions:
             codes = [kernel.code for kernel in self._kernels.values()]

@@ -1,0 +1,53 @@
+import itertools
+
+import pytest
+
+from cuonnx.ir.sizes import Guards, compile_function, plain
+
+
+def holds(guards, *sizes):
+    return compile_function(" and ".join(guards) or "True", len(sizes))(*sizes)
+
+
+def test_a_question_is_answered_from_the_value_and_recorded():
+    guards = Guards()
+    length = guards.symbol(100, low=0)
+    assert length <= 512
+    recorded = guards.take()
+    assert holds(recorded, 512)
+    assert not holds(recorded, 513)
+
+
+def test_what_can_be_proved_is_not_recorded():
+    guards = Guards()
+    length = guards.symbol(100, low=0)
+    assert length != -1
+    assert length * 2 + 1 > length
+    assert guards.take() == ()
+
+
+def test_a_true_equality_makes_two_sizes_one():
+    guards = Guards()
+    a, b = guards.symbol(7, low=0), guards.symbol(7, low=0)
+    assert a == b
+    assert plain(a * b) == plain(a * a)
+    recorded = guards.take()
+    assert holds(recorded, 9, 9)
+    assert not holds(recorded, 7, 9)
+
+
+def test_int_pins_the_value():
+    guards = Guards()
+    assert int(guards.symbol(6) * 2) == 12
+    assert not holds(guards.take(), 7)
+
+
+@pytest.mark.parametrize(("a", "b"), list(itertools.product([-7, -6, 0, 7], [-3, 2])))
+def test_division_floors_like_pythons_for_every_call_that_passes_the_guards(a, b):
+    guards = Guards()
+    x, y = guards.symbol(a), guards.symbol(b)
+    answer = compile_function(f"({plain(x // y)}, {plain(x % y)})", 2)
+    recorded = guards.take()
+    assert holds(recorded, a, b)
+    for other in itertools.product(range(-9, 10), repeat=2):
+        assert not holds(recorded, *other) or answer(*other) == divmod(*other)

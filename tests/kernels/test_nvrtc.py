@@ -1,0 +1,103 @@
+"""The real compiler, which needs no GPU, on the source that the test double was given."""
+
+import numpy as np
+import pytest
+
+import cuonnx
+from cuonnx.compiler import Target
+from cuonnx.ir.scalars import SCALARS
+from cuonnx.kernels import cache, nvrtc
+from tests.double import CpuDevice
+from tests.models import transformer, transformer_feeds
+from tests.support import FLOAT_TYPES, open_session, parse
+
+FLOAT_WORK = (
+    "Exp Log Sqrt Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh Floor Ceil Round Elu Softplus "
+    "Abs Neg Softmax Softmax<axis=0> Hardmax"
+)
+ANY_WORK = "Add Sub Mul Div Mod Mod<fmod=1> Pow Max Min"
+TINY = 'extern "C" __global__ void k(int* x) { *x = 1; }'
+
+
+def sources(model, feeds, architecture, monkeypatch):
+    found = []
+    monkeypatch.setattr(
+        CpuDevice, "load", lambda _, codes, wide: [found.append(c.source(wide=wide)) for c in codes]
+    )
+    monkeypatch.setattr(CpuDevice, "bind", lambda *_: lambda stream: None)
+    session = open_session(model, double=True)
+    session._engine.device.target = Target(architecture, 132, tf32=True)
+    session.run(None, feeds)
+    return found
+
+
+def assert_compiles(texts, architecture):
+    assert texts
+    assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.compile_all(texts, architecture))
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("bert-fp32-dynamo", 90),
+        ("gpt2-fp16-dynamo", 90),
+        ("gpt2-fp16-dynamo", 75),
+        ("gpt2-fp32-dynamo", 80),
+        ("bert-fp16-dynamo", 120),
+    ],
+)
+def test_a_transformers_kernels_compile(name, architecture, monkeypatch):
+    assert_compiles(
+        sources(transformer(name), transformer_feeds(1, 4), architecture, monkeypatch), architecture
+    )
+
+
+@pytest.mark.parametrize("kind", [*FLOAT_TYPES, "int8", "uint16", "int32", "uint64"])
+def test_every_scalar_function_compiles(kind, monkeypatch):
+    calls = [f"{name}(x{{}}, z)" for name in ANY_WORK.split()] + ["ReduceProd(x{})", "Abs(x{})"]
+    if kind in FLOAT_TYPES:
+        calls += [f"{name}(x{{}})" for name in FLOAT_WORK.split()]
+    nodes = " ".join(f"x{n + 1} = {call.format(n)}" for n, call in enumerate(calls[::-1]))
+    model = parse(f"g ({kind}[N,8] x0, {kind}[N,8] z) => ({kind}[] x{len(calls)}) {{ {nodes} }}")
+    x = np.ones((2, 8), FLOAT_TYPES[kind][0] if kind in FLOAT_TYPES else kind)
+    architecture = 75 if kind == "bfloat16" else 90
+    texts = sources(model, {"x0": x, "z": x}, architecture, monkeypatch)
+    assert_compiles(texts, architecture)
+    if kind in FLOAT_TYPES:
+        functions = [s.cuda.partition("(")[0] for s in SCALARS.values() if "(" in s.cuda]
+        assert all(f"{function}(" in "".join(texts) for function in functions)
+
+
+def test_bad_source_is_an_error_with_the_log():
+    with pytest.raises(cuonnx.Fail, match="undefined"):
+        nvrtc.compile_all([TINY.replace("1", "nothing")], 90)
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUONNX_CACHE_DIR", str(tmp_path / "cache"))
+    calls, real = [], nvrtc._compile
+    monkeypatch.setattr(nvrtc, "_compile", lambda *args: calls.append(args) or real(*args))
+    return calls
+
+
+def test_the_disk_cache_serves_the_same_source_for_the_same_card(compilations):
+    assert (
+        nvrtc.compile_all([TINY], 90)
+        == nvrtc.compile_all([TINY], 90)
+        != nvrtc.compile_all([TINY], 80)
+    )
+    assert len(compilations) == 2
+
+
+def test_a_damaged_entry_is_compiled_again(compilations):
+    good = nvrtc.compile_all([TINY], 90)
+    (entry,) = cache.folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[1:])
+    assert nvrtc.compile_all([TINY], 90) == good
+    assert len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(compilations):
+    cache.folder().write_text("a file is in the way")
+    assert_compiles([TINY], 90)

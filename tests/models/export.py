@@ -1,0 +1,42 @@
+"""Rewrites the models in this folder: `python -m tests.models.export`, with the bench extra."""
+
+import onnx
+
+from bench.models import Variant, export
+from tests.models import HERE, LAYERS, VOCABULARY
+
+SMALL = {
+    "bert": {
+        "num_hidden_layers": LAYERS,
+        "hidden_size": 64,
+        "num_attention_heads": 2,
+        "intermediate_size": 128,
+    },
+    "gpt2": {"n_layer": LAYERS, "n_embd": 64, "n_head": 2},
+}
+
+
+def write(variant, suffix="", **options):
+    path = HERE / f"{variant}{suffix}.onnx"
+    export(variant, path, vocab_size=VOCABULARY, **SMALL[variant.model], **options)
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if len(tensor.dims) == 2 and min(tensor.dims) > 1:
+            tensor.ClearField("raw_data")
+    graph = model.graph
+    del graph.value_info[:]
+    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        del part.metadata_props[:]
+        part.ClearField("doc_string")
+    onnx.save(model, path)
+
+
+if __name__ == "__main__":
+    for name in SMALL:
+        write(Variant(name, "fp16"))
+        write(Variant(name, "fp32"))
+        write(Variant(name, "fp32", "torchscript"))
+        # In fp16, this exporter writes invalid types for torch's fused attention.
+        write(Variant(name, "fp16", "torchscript"), "-eager", attn_implementation="eager")
+    # The form of all-MiniLM-L6-v2, with LayerNorm and GELU spelled out.
+    write(Variant("bert", "fp32", "torchscript"), "-opset12", opset=12, attn_implementation="eager")

@@ -1,0 +1,61 @@
+"""The node tests that come with ONNX, for the operators that exist so far."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+import cuonnx
+from cuonnx.ops import registry
+from tests.support import assert_close, open_session
+
+
+@functools.cache
+def cases_by_operator():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = load_model_tests(kind="node")
+    found = {}
+    for case in cases:
+        if len(case.model.graph.node) == 1:
+            found.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return found
+
+
+def as_array(value):
+    return (
+        onnx.numpy_helper.to_array(value)
+        if isinstance(value, onnx.TensorProto)
+        else np.asarray(value)
+    )
+
+
+def check(case, tier):
+    session = open_session(case.model, tier)
+    for inputs, outputs in case.data_sets:
+        feeds = {d.name: as_array(x) for d, x in zip(case.model.graph.input, inputs, strict=True)}
+        for actual, expected in zip(session.run(None, feeds), map(as_array, outputs), strict=True):
+            assert actual.dtype == expected.dtype, case.name
+            # The expected values of these types were rounded at every step, and ours only once.
+            coarse = {"float16": 2e-3, "bfloat16": 2**-6}.get(actual.dtype.name, 0)
+            assert_close(
+                actual, expected, max(case.rtol, coarse), atol=case.atol, message=case.name
+            )
+
+
+@pytest.mark.parametrize("tier", ["numpy", "compiled"])
+@pytest.mark.parametrize("operator", registry.names())
+def test_the_standards_own_cases_pass_or_are_refused(operator, tier):
+    cases, passed = cases_by_operator()[operator], 0
+    # Compiling takes time, so that tier gets a spread of the cases.
+    for case in cases if tier == "numpy" else cases[:: -(-len(cases) // 2)]:
+        try:
+            check(case, tier)
+            passed += 1
+        except cuonnx.Unsupported:
+            continue
+    assert passed
