@@ -74,14 +74,16 @@ def tables(results: dict) -> str:
         f"Measured on {results['date']}, on one {results['card']}, with {versions}.",
         "### Fixed shapes\n\nMedian milliseconds. The last four columns keep the data on the GPU.",
         _table(
-            "Model|Type|Batch|cuonnx `run`|onnxruntime `run`|Gain|cuonnx|onnxruntime tuned|torch.compile|Gain on the best",
+            "Model|Type|Batch|cuonnx `run`|onnxruntime `run`|Gain|"
+            "cuonnx|onnxruntime tuned|torch.compile|Gain on the best",
             fixed,
         ),
         "### Streams of changing shapes",
         _table("Stream|Engine|Total s|Median ms|99th percentile ms", streams),
         "### BERT-base: launches, first result and GPU memory",
         _table(
-            "File|Launches|Cold s|Warm s|onnxruntime s|MiB, batch 1|onnxruntime|MiB, batch 32|onnxruntime",
+            "File|Launches|Cold s|Warm s|onnxruntime s|"
+            "MiB, batch 1|onnxruntime|MiB, batch 32|onnxruntime",
             starts,
         ),
         "### MiniLM: least cosine with onnxruntime",

@@ -9,7 +9,7 @@ from tests.support import assert_close, normal, open_session, oracle, parse
 
 
 class Builder:
-    """Grows a graph. A size is a number, or a tuple of the free sizes and numbers that it multiplies."""
+    """Grows a graph. A size is a number, or a tuple that tells one free size from another."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -84,10 +84,8 @@ class Builder:
         return self.constant(normal(sizes, seed=len(self.nodes)))
 
     def unary(self, x, shape):
-        self.add(
-            f"{self.random.choice(['Relu', 'Tanh', 'Sigmoid', 'Neg', 'Abs', 'Gelu', 'Softplus'])}({x})",
-            shape,
-        )
+        name = self.random.choice(["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Gelu", "Softplus"])
+        self.add(f"{name}({x})", shape)
 
     def binary(self, x, shape):
         self.add(

@@ -22,7 +22,7 @@ class Step(Protocol):
 def storage_types(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Tensor, DType]:
     """The type in which each tensor would be stored.
 
-    A half-precision square or sum that only kernels read stays in float32, where it cannot overflow.
+    A half-precision square or sum that only kernels read stays float32, and cannot overflow.
     """
     as_declared = {x.base for x in outputs}
     as_declared.update(arg.base for x in order if isinstance(x.op, p.Call) for arg in x.args)

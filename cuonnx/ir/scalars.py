@@ -31,9 +31,10 @@ def _divide_sizes(a: Dim, b: Dim) -> Dim:
     return quotient if (a >= 0) == (b >= 0) else -quotient
 
 
-_LIBM = {name: name for name in ["exp", "log", "log1p", "expm1", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh"]}
-_LIBM |= {name: name for name in ("floor", "ceil", "rint")}
-_LIBM |= {f"a{name}": f"arc{name}" for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]}
+_ANGLES = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_OTHERS = ("exp", "expm1", "log", "log1p", "sqrt", "floor", "ceil", "rint")
+# From the name in C to the name in NumPy.
+_LIBM = {name: name for name in _ANGLES + _OTHERS} | {f"a{name}": f"arc{name}" for name in _ANGLES}
 
 SCALARS: dict[str, Scalar] = {
     **{name: Scalar(_ufunc(numpy), name + "({0})") for name, numpy in _LIBM.items()},

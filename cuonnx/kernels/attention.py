@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from cuonnx.compiler.calls import Attention, Bias
+from cuonnx.compiler.calls import Attention, Bias, Mask
 from cuonnx.compiler.operands import Strided, strided
 from cuonnx.ir import expr
-from cuonnx.ir.dtypes import FLOAT32, DType
+from cuonnx.ir.dtypes import FLOAT16, FLOAT32, DType
 from cuonnx.ir.expr import Dim, Symbol
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.source import C_TYPES, Capacity, Geometry, Kernel, Scope, indented, literal
@@ -16,7 +16,7 @@ _THREADS = 128
 _QUERY_TILE = 64
 _FEW_BLOCKS = 64  # up to this many, warps share queries, which makes more blocks
 _COORDINATES = ("batch", "head", "query", "key")
-_HIDES = -65504.0  # the lowest half: what it is added to no longer counts in a softmax
+_LOWEST_HALF = -65504.0
 
 
 def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
@@ -31,33 +31,18 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
     def rows(name: str, y: Tensor, element: str) -> str:
         view = _view(y)
         first = f"{scope.pointer(y.base)} + {spell(_address(view, 2))}"
-        return f"const Rows<{element}> {name}{{{first}, {spell(view.strides[2])}, {spell(y.shape[2])}}};"
+        pitch, count = spell(view.strides[2]), spell(y.shape[2])
+        return f"const Rows<{element}> {name}{{{first}, {pitch}, {count}}};"
 
-    operands = (f"{scope.pointer(y.base)}[{spell(_address(_view(y), 4))}]" for y in masks)
-    adjust = [f"score *= {literal(op.scale, FLOAT32)};"]
-    horizon, hidden = spell(k.shape[2]), 0.0
-    for step in op.steps:
-        if isinstance(step, Bias):
-            adjust.append(f"score += {next(operands)};")
-            continue
-        seen = [next(operands)] if step.has_operand else []
-        if step.diagonal is not None:
-            seen.append(f"(key <= query + {spell(step.diagonal)})")
-        fill = literal(step.fill, FLOAT32)
-        change = f"+= {{}} ? 0.f : {fill}" if step.adds else f"= {{}} ? score : {fill}"
-        adjust.append(f"score {change.format(' & '.join(seen))};")
-        if not step.adds and step.fill > _HIDES:
-            horizon = spell(k.shape[2])
-        elif step.diagonal is not None and step.fill <= _HIDES:
-            horizon, hidden = f"first_query + height + {spell(step.diagonal)}", _HIDES / 2
-
+    diagonal = _skippable_past(op, x.dtype)
+    horizon = spell(k.shape[2]) if diagonal is None else f"first_query + height + {spell(diagonal)}"
     padded = [-(-int(size) * x.dtype.itemsize // 128) * 128 for size in (width, v.shape[3])]
     key_tile = 64 if sum(padded) <= 512 else 32  # two buffers fit every card from sm_80 on
     shared_bytes = max(2 * key_tile * sum(padded), _QUERY_TILE * (int(v.shape[3]) + 8) * 4)
     sharers = key_tile // 16
     blocks = batch * heads * expr.ceil_divide(queries, _QUERY_TILE)
     types = f"{kind}, {width}, {v.shape[3]}, {key_tile}, {str(op.zeroes_nan).lower()}"
-    arguments = f"q, k, v, out, first_query, {horizon}, {literal(hidden, FLOAT32)}, adjust"
+    arguments = f"q, k, v, out, first_query, {horizon}, {_LOWEST_HALF / 2}f, adjust"
     body = [
         f"const bool few = {spell(blocks)} <= {_FEW_BLOCKS};",
         f"const Index height = few ? {_QUERY_TILE // sharers} : {_QUERY_TILE};",
@@ -71,7 +56,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
         *(rows(name, y, f"const {kind}") for name, y in zip("qkv", (q, k, v), strict=True)),
         rows("out", x.permute([0, 2, 1, 3]), kind),
         "const auto adjust = [&](float score, Index query, Index key) {",
-        *indented([*adjust, "return score;"]),
+        *indented([*_adjustments(op, masks, scope), "return score;"]),
         "};",
         f"if (few) attend<{types}, {sharers}>({arguments});",
         f"else attend<{types}, 1>({arguments});",
@@ -85,6 +70,36 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
     return Kernel(code, scope.buffers, [blocks], geometry)
 
 
+def _adjustments(op: Attention, masks: Sequence[Tensor], scope: Scope) -> Iterator[str]:
+    """The statements that take a score from the product to the softmax."""
+    operands = (f"{scope.pointer(y.base)}[{scope.index(_address(_view(y), 4))}]" for y in masks)
+    yield f"score *= {literal(op.scale, FLOAT32)};"
+    for step in op.steps:
+        if isinstance(step, Bias):
+            yield f"score += {next(operands)};"
+            continue
+        tests = [next(operands)] if step.has_operand else []
+        if step.diagonal is not None:
+            tests.append(f"(key <= query + {scope.index(step.diagonal)})")
+        seen, fill = " & ".join(tests), literal(step.fill, FLOAT32)
+        yield (
+            f"score += {seen} ? 0.f : {fill};" if step.adds else f"score = {seen} ? score : {fill};"
+        )
+
+
+def _skippable_past(op: Attention, dtype: DType) -> Dim | None:
+    """The diagonal of a causal mask whose fill no score and no other step can make up for."""
+    biased = any(isinstance(step, Bias) or step.fill > 0 for step in op.steps)
+    hides = _LOWEST_HALF if dtype == FLOAT16 and not biased else -1e30
+    diagonal = None
+    for step in op.steps:
+        if isinstance(step, Mask) and step.fill <= hides and step.diagonal is not None:
+            diagonal = step.diagonal
+        elif isinstance(step, Mask) and step.fill > hides and not step.adds:
+            diagonal = None
+    return diagonal
+
+
 def _view(x: Tensor) -> Strided:
     view = strided(x)
     assert view is not None, "the compiler has laid the operands out"
@@ -92,6 +107,6 @@ def _view(x: Tensor) -> Strided:
 
 
 def _address(view: Strided, axes: int) -> Dim:
-    """Of the element at the kernel's coordinates along the first `axes`, and at 0 along the rest."""
+    """At the kernel's coordinates along the first `axes`, and at 0 along the rest."""
     steps = zip(_COORDINATES[:axes], view.strides, strict=False)
     return view.offset + sum(expr.of(Symbol(name)) * stride for name, stride in steps)

@@ -26,7 +26,7 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, data: bytes) -> None:
-    """Other processes see all of an entry or none. A cache that cannot be written stays as it is."""
+    """Other processes see all of an entry or none. An unwritable cache is left as it is."""
     path = _path(key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cuonnx.compiler.fusion import Fusion, is_formula
@@ -138,7 +139,7 @@ class Elements:
             options.append((end, self.value(piece, put(index, axis, local))))
         return self._choose(x, position, options)
 
-    def _choose(self, x: Tensor, position: Dim, options: list[tuple[Dim, Value]]) -> Value:
+    def _choose(self, x: Tensor, position: Dim, options: Sequence[tuple[Dim, Value]]) -> Value:
         """The first of the `options` whose end lies past `position`."""
         spell = self._scope.index
         tests = [f"{spell(position)} < {spell(end)} ? {v.text} : " for end, v in options[:-1]]

@@ -23,9 +23,18 @@ Capacity: TypeAlias = Callable[[Dim], int]  # the most that a size can be, withi
 C_TYPES: dict[DType, str] = {BFLOAT16: "BFloat16"} | {
     np.dtype(code): name
     for code, name in {
-        "?": "bool", "f2": "Half", "f4": "float", "f8": "double",
-        "i1": "signed char", "i2": "short", "i4": "int", "i8": "Int64",
-        "u1": "unsigned char", "u2": "unsigned short", "u4": "unsigned", "u8": "UInt64",
+        "?": "bool",
+        "f2": "Half",
+        "f4": "float",
+        "f8": "double",
+        "i1": "signed char",
+        "i2": "short",
+        "i4": "int",
+        "i8": "Int64",
+        "u1": "unsigned char",
+        "u2": "unsigned short",
+        "u4": "unsigned",
+        "u8": "UInt64",
     }.items()
 }
 

@@ -99,7 +99,7 @@ def _flat_log_softmax(x: Tensor, *, axis: int = 1) -> Tensor:
 
 def _log_softmax(x: Tensor, axes: Axes) -> Tensor:
     shifted = x - x.max(axes)
-    # The largest term is 1. Summing the others apart keeps a probability that is nearly 1 from rounding to it.
+    # The largest term is 1. Added to that, the others could be lost in rounding.
     largest = shifted.equals(0)
     others = where(largest, 0, exp(shifted)).sum(axes) + (largest.cast(x.dtype).sum(axes) - 1)
     return shifted - log1p(others)

@@ -42,4 +42,5 @@ def Range(
         count = math.ceil((end - first) / step)
     else:
         count = ceil_divide(end - first, step) if step > 0 else ceil_divide(first - end, -step)
-    return iota(max(count, 0)).cast(start.dtype, rounds=False) * step + first
+    values: Tensor = iota(max(count, 0)).cast(start.dtype, rounds=False) * step + first
+    return values

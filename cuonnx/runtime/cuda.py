@@ -74,7 +74,7 @@ class CudaDevice:
         address = runtime.hostAlloc(size, runtime.hostAllocPortable | runtime.hostAllocMapped)
         owner = (ctypes.c_char * size).from_address(address)
         weakref.finalize(owner, runtime.freeHost, address).atexit = False
-        return np.frombuffer(owner, np.uint8)
+        return np.frombuffer(memoryview(owner), np.uint8)
 
     def copy(self, to: int, source: int, size: int) -> None:
         runtime.memcpyAsync(to, source, size, runtime.memcpyDefault, self.stream)

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +50,7 @@ class Branch:
 
 class _Call:
     def __init__(self, feeds: Mapping[str, Array], outputs_on_host: bool, warm_up: bool) -> None:
-        self.values: dict[str | int, Array] = {**feeds}  # type: ignore[dict-item]
+        self.values: dict[Any, Array] = dict(feeds)  # by the key of an Input
         self.sizes = tuple([size for feed in feeds.values() for size in feed.shape])
         self.reads: list[list[int]] = []
         self._outputs_on_host, self._warm_up = outputs_on_host, warm_up
@@ -58,20 +59,20 @@ class _Call:
         segment, keys, values = branch.segment, branch.keys, self.values
         to_host = keys[:1] if not segment.final else keys if self._outputs_on_host else ()
         for runner in branch.runners:
-            values.update(runner.run(values, self.sizes, to_host, self._warm_up))  # type: ignore[arg-type]
+            values.update(runner.run(values, self.sizes, to_host, self._warm_up))
         results = [values[key] for key in keys]
-        if not segment.final:
-            self.reads.append(as_sizes(results[0]))
-            self.sizes += tuple(self.reads[-1])
-            values.update(zip(segment.keys, results[1:], strict=True))
-        elif len(set(keys)) < len(
-            keys
-        ):  # Each output is an array of its own, even if two are equal.
-            results = [
-                x.copy() if key in keys[:n] else x
-                for n, (key, x) in enumerate(zip(keys, results, strict=True))
-            ]
+        if segment.final:
+            return _distinct(results)
+        self.reads.append(as_sizes(results[0]))
+        self.sizes += tuple(self.reads[-1])
+        values.update(zip(segment.keys, results[1:], strict=True))
         return results
+
+
+def _distinct(arrays: list[Array]) -> list[Array]:
+    """Each output is an array of its own, even if the graph computes two of them as one."""
+    firsts = {id(array): n for n, array in reversed(list(enumerate(arrays)))}
+    return [array if firsts[id(array)] == n else array.copy() for n, array in enumerate(arrays)]
 
 
 class Engine:
@@ -123,7 +124,7 @@ class Engine:
         outputs: Sequence[str],
         branches: list[Branch],
     ) -> list[Array]:
-        """Grow the Program from `branches` on. The segments before that have run, and do not again."""
+        """Grow the Program from `branches` on. The segments before that do not run again."""
         self.walks += 1
         already_read = call.reads[::-1]
 

@@ -1,4 +1,4 @@
-"""The CuPy and NumPy tiers: the evaluator, with its inputs and outputs moved to where they belong."""
+"""The CuPy and NumPy tiers: the evaluator, with its arrays moved to where they belong."""
 
 from __future__ import annotations
 

@@ -62,12 +62,9 @@ class Launcher:
         choice, splits = choose(problem), few_rows.splits(problem, self._device.target)
         if choice >= len(splits):
             return self._device.matmul(problem).bind(operands, work.op.alpha, choice - len(splits))
-        geometry, arguments = few_rows.launch_of(
-            problem, splits[choice], operands, work.op.alpha, self._device.tensor_map
-        )
-        return self._bind_code(
-            few_rows.code(work.dtype, splits[choice].tile), geometry, arguments, bounds
-        )
+        split, tensor_map = splits[choice], self._device.tensor_map
+        launch = few_rows.launch_of(problem, split, operands, work.op.alpha, tensor_map)
+        return self._bind_code(few_rows.code(work.dtype, split.tile), *launch, bounds)
 
     def choices(self, problem: Problem) -> int:
         """How many ways there are to compute a product: ours first, and then the library's."""
@@ -96,8 +93,6 @@ class Launcher:
             for dtype in sorted(weighted, key=str):
                 if few_rows.serves(dtype, self._device.target):
                     codes += [few_rows.code(dtype, tile) for tile in few_rows.TILES]
-            codes = list(dict.fromkeys(codes))
-            self._functions[wide] = dict(
-                zip(codes, self._device.load(codes, wide=wide), strict=True)
-            )
+            functions = self._device.load(codes, wide=wide)
+            self._functions[wide] = dict(zip(codes, functions, strict=True))
         return self._functions[wide]

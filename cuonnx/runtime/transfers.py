@@ -30,7 +30,7 @@ class Transfers:
         self._arrivals: list[tuple[Array, Array]] = []
 
     def upload(self, address: int, array: Array) -> None:
-        """`array` is on the host or the GPU. A host array may be changed as soon as this returns."""
+        """`array` is on the host or the GPU. One on the host may change once this returns."""
         device = self._device
         if device.owns(array):
             dense = array if array.flags.c_contiguous else array.copy(order="C")

@@ -9,7 +9,8 @@ from cuonnx.api import providers
 from tests.support import assert_close, normal, open_session, oracle, parse, runners
 
 MODEL = parse(
-    """g (float[batch,2] pixels, int64[?] ids, float[2] offset) => (float[batch,2] moved, int64[?] negated)
+    """g (float[batch,2] pixels, int64[?] ids, float[2] offset)
+        => (float[batch,2] moved, int64[?] negated)
        <float[2] offset = {1.0, 2.0}> { moved = Add(pixels, offset)  negated = Neg(ids) }"""
 )
 BYTES = MODEL.SerializeToString()
@@ -126,7 +127,7 @@ def test_provider_options_are_strings_that_can_be_passed_back():
         "enable_cuda_graph": "1",
         "prefer_nhwc": "1",
     }
-    with mock.patch.object(providers, "find_gpus", lambda: (1, "")):
+    with mock.patch.object(providers, "find_gpus", return_value=(1, "")):
         assert providers.choose(list(options), list(options.values())) == options
 
 

@@ -6,7 +6,8 @@ import pytest
 from tests.support import assert_close, launches, normal, open_session, parse, plans
 
 SPELLED_OUT_NORM = """
-    mean = ReduceMean(h, last)  c = Sub(h, mean)  square = Pow(c, two)  variance = ReduceMean(square, last)
+    mean = ReduceMean(h, last)  c = Sub(h, mean)  square = Pow(c, two)
+    variance = ReduceMean(square, last)
     shifted = Add(variance, two)  deviation = Sqrt(shifted)  y = Div(c, deviation)
 """
 CONSTANTS = "<int64[1] last = {-1}, int64[1] first = {0}, float two = {2.0}>"
@@ -67,7 +68,8 @@ def test_work_on_weights_alone_is_done_before_the_first_call():
 
 def test_a_constant_that_would_balloon_is_not_stored():
     model = """g (float[N] x) => (float[] y) <int64[2] shape = {2000, 2000}> {
-        ones = ConstantOfShape<value = float[1] {1.0}>(shape)  scaled = Mul(ones, x)  y = ReduceSum<keepdims=0>(scaled)
+        ones = ConstantOfShape<value = float[1] {1.0}>(shape)  scaled = Mul(ones, x)
+        y = ReduceSum<keepdims=0>(scaled)
     }"""
     session = open_session(model)
     assert session.run(None, {"x": np.float32([0.5])})[0] == 2e6

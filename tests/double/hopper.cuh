@@ -27,8 +27,8 @@ struct Arrival {
         for (int y = 0; y < from.height; ++y)
             for (int x = 0; x < 128 / from.element; ++x) {
                 unsigned bits = 0;
-                if (row + y < from.rows && column + x < from.columns)
-                    __builtin_memcpy(&bits, from.first + ((row + y) * from.pitch + column + x) * from.element, from.element);
+                const char* source = from.first + ((row + y) * from.pitch + column + x) * from.element;
+                if (row + y < from.rows && column + x < from.columns) __builtin_memcpy(&bits, source, from.element);
                 if (from.element == 4) bits = to_tf32(__uint_as_float(bits));
                 __builtin_memcpy(swizzled(tile, y, x * from.element), &bits, from.element);
             }

@@ -22,7 +22,7 @@ def save_external(folder, location="w.bin"):
 
 
 def test_a_missing_file(tmp_path):
-    with pytest.raises(cuonnx.NoSuchFile, match="absent.onnx"):
+    with pytest.raises(cuonnx.NoSuchFile, match=r"absent\.onnx"):
         cuonnx.InferenceSession(tmp_path / "absent.onnx")
 
 
@@ -47,7 +47,10 @@ def test_all_unknown_operators_are_reported_at_once():
     model = """<ir_version: 10, opset_import: ["" : 20, "acme" : 1, "unused" : 3]>
         g (float[1] x, bool c) => (float[1] y) {
             a = acme.Frobnicate(x)
-            y = If(c) <then_branch = t () => (float[1] b) { b = Unheard(a) }, else_branch = e () => (float[1] d) { d = Neg(a) }>
+            y = If(c) <
+                then_branch = t () => (float[1] b) { b = Unheard(a) },
+                else_branch = e () => (float[1] d) { d = Neg(a) }
+            >
         }"""
     with pytest.raises(
         cuonnx.Unsupported, match=r"Unheard \(opset 20\), acme.Frobnicate \(opset 1\)$"

@@ -15,7 +15,8 @@ def test_the_float32_erf_is_good_to_its_last_places():
 def test_work_in_bands_gives_the_same_bits(monkeypatch):
     model = parse(
         """g (float[N,5,8] x) => (float[] y, float[] p, float[] down) <int64[1] first = {0}> {
-            a = Add(x, w)  p = Softmax(a)  m = ReduceMean(p, first)  down = Sub(p, m)  y = Mul(down, a)
+            a = Add(x, w)  p = Softmax(a)  m = ReduceMean(p, first)  down = Sub(p, m)
+            y = Mul(down, a)
         }""",
         w=normal(8),
     )

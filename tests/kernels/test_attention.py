@@ -8,7 +8,8 @@ from tests.support import FLOAT_TYPES, assert_close, launches, normal, open_sess
 KINDS = ["float16", "bfloat16", "float"]
 GUARD = "raw = Softmax(masked) bad = IsNaN(raw) p = Where(bad, zero, raw)"
 POSITIONS = """
-    shape = Shape(s)  queries = Gather(shape, i2)  keys = Gather(shape, i3)  past = Sub(keys, queries)
+    shape = Shape(s)  queries = Gather(shape, i2)  keys = Gather(shape, i3)
+    past = Sub(keys, queries)
     row = Range(past, keys, i1)  column = Range(i0, keys, i1)  rows = Unsqueeze(row, axis1)
     causal = LessOrEqual(column, rows)  future = Greater(column, rows)
 """
@@ -22,6 +23,9 @@ MASKS = {
     "causal, padded, lowest": POSITIONS
     + "both = And(causal, keep) m = Where(both, zero, lowest) masked = Add(s, m) "
     + GUARD,
+    "causal, outweighed": POSITIONS
+    + "m = Where(causal, zero, low) c = Add(s, m) up = Where(causal, zero, high) "
+    + "masked = Add(c, up) p = Softmax(masked)",
     "causal, then a weak fill": POSITIONS
     + "c = Where(causal, s, ninf) masked = Where(keep, c, zero) p = Softmax(masked)",
 }
@@ -31,10 +35,13 @@ def model(kind, mask, width=32, value_width=None):
     dtype = FLOAT_TYPES[kind][0]
     lowest = {"float16": -65504, "bfloat16": -3.3895e38, "float": np.finfo("f").min}[kind]
     scalars = {"zero": 0, "ninf": -np.inf, "lowest": lowest, "root": width**0.5}
+    scalars |= {"low": -65504, "high": 65504}
     return parse(
-        f"""g ({kind}[B,2,Q,{width}] q, {kind}[B,2,K,{width}] k, {kind}[B,2,K,{value_width or width}] v,
+        f"""g ({kind}[B,2,Q,{width}] q, {kind}[B,2,K,{width}] k,
+            {kind}[B,2,K,{value_width or width}] v,
                {kind}[2,Q,K] bias, bool[B,1,1,K] keep) => ({kind}[] y)
-            <int64 i0 = {{0}}, int64 i1 = {{1}}, int64 i2 = {{2}}, int64 i3 = {{3}}, int64[1] axis1 = {{1}}> {{
+            <int64 i0 = {{0}}, int64 i1 = {{1}}, int64 i2 = {{2}}, int64 i3 = {{3}},
+                int64[1] axis1 = {{1}}> {{
             kt = Transpose<perm=[0,1,3,2]>(k)
             product = MatMul(q, kt)
             s = Div(product, root)
@@ -123,8 +130,10 @@ def test_lower_ranks_are_fused_too(shape):
 
 def test_the_attention_operator_with_groups_and_a_cache_is_fused():
     graph = parse(
-        """g (float16[B,S,128] q, float16[B,S,64] k, float16[B,S,64] v, float16[B,2,P,32] pk, float16[B,2,P,32] pv)
-            => (float16[] y) { y = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v, "", pk, pv) }""",
+        """g (float16[B,S,128] q, float16[B,S,64] k, float16[B,S,64] v, float16[B,2,P,32] pk,
+            float16[B,2,P,32] pv)
+            => (float16[] y) { y = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v,
+                "", pk, pv) }""",
         opset=23,
     )
     calls = []

@@ -7,7 +7,8 @@ from tests.support import assert_close, normal, open_session, parse
 
 @pytest.mark.parametrize("kind", ["float16", "float", "int8", "int64"])
 def test_a_length_that_is_no_whole_number_of_wide_loads(kind):
-    model = f"""g ({kind}[N] x) => ({kind}[] y) <int64[1] one = {{1}}, int64[1] last = {{-1}}, int64[1] zero = {{0}}, int64[1] far = {{9999}}> {{
+    model = f"""g ({kind}[N] x) => ({kind}[] y) <int64[1] one = {{1}},
+        int64[1] last = {{-1}}, int64[1] zero = {{0}}, int64[1] far = {{9999}}> {{
         head = Slice(x, zero, last)  tail = Slice(x, one, far)  y = Sub(tail, head)
     }}"""
     session = open_session(model)
@@ -25,7 +26,8 @@ def test_the_spare_lanes_of_the_last_load_check_no_index():
 
 def test_sizes_are_values_too():
     model = """g (float[A,B] x) => (float[] y, int64[2] shape) <int64 one = {1}> {
-        shape = Shape(x)  width = Gather(shape, one)  real = Cast<to=1>(width)  root = Sqrt(real)  y = Div(x, root)
+        shape = Shape(x)  width = Gather(shape, one)  real = Cast<to=1>(width)  root = Sqrt(real)
+        y = Div(x, root)
     }"""
     session = open_session(model)
     for size in [(2, 4), (1, 9)]:

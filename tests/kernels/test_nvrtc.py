@@ -12,7 +12,8 @@ from tests.models import transformer, transformer_feeds
 from tests.support import FLOAT_TYPES, open_session, parse
 
 FLOAT_WORK = (
-    "Exp Log Sqrt Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh Floor Ceil Round Elu Softplus "
+    "Exp Log Sqrt Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh "
+    "Floor Ceil Round Elu Softplus "
     "Abs Neg Softmax Softmax<axis=0> Hardmax"
 )
 ANY_WORK = "Add Sub Mul Div Mod Mod<fmod=1> Pow Max Min"

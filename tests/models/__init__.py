@@ -1,4 +1,4 @@
-"""Small transformers as torch's exporters write them. export.py makes the files, without weights."""
+"""Small transformers as torch's exporters write them, without weights; see export.py."""
 
 from pathlib import Path
 

@@ -95,7 +95,8 @@ def test_relu_after_a_product_keeps_nan(tier):
 
 def test_products_of_slices_read_the_right_rows(tier):
     model = """g (float[B,L,16] x) => (float[] first, float[] tail, float[] odd)
-        <int64 zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] nine = {9}, int64[1] far = {999}> {
+        <int64 zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] nine = {9},
+            int64[1] far = {999}> {
         cls = Gather<axis=1>(x, zero)
         first = MatMul(cls, w)
         rest = Slice(x, one, far, one)

@@ -70,7 +70,9 @@ def test_softmax_of_a_huge_product_is_finite(tier):
 
 @pytest.mark.parametrize("length", [1 << 17, (1 << 17) + 77])
 def test_a_long_row_is_split_and_still_serves_short_ones(length, tier):
-    model = "g (int32[N] x) => (int32 s, int32 m) { s = ReduceSum<keepdims=0>(x) m = ReduceMax<keepdims=0>(x) }"
+    model = """g (int32[N] x) => (int32 s, int32 m) {
+        s = ReduceSum<keepdims=0>(x)  m = ReduceMax<keepdims=0>(x)
+    }"""
     session = open_session(model, tier)
     for n in (length, 5, 1024):
         x = np.random.default_rng(n).integers(-99, -1, n, np.int32)

@@ -71,7 +71,8 @@ def test_a_shape_that_is_fed_is_read_without_the_gpu(tier):
 
 def test_a_size_computed_through_floats_needs_no_new_walk(tier):
     model = """g (float[N] x) => (float[] y) <float third = {0.334}, int64[1] zero = {0}> {
-        n = Shape(x)  real = Cast<to=1>(n)  part = Mul(real, third)  count = Cast<to=7>(part)  y = Slice(x, zero, count)
+        n = Shape(x)  real = Cast<to=1>(n)  part = Mul(real, third)  count = Cast<to=7>(part)
+        y = Slice(x, zero, count)
     }"""
     session = open_session(model, tier)
     for length in (9, 30, 31):
@@ -81,7 +82,9 @@ def test_a_size_computed_through_floats_needs_no_new_walk(tier):
 
 
 def test_a_float_that_the_host_reads_is_guarded_by_its_value(tier):
-    model = "g (float step) => (float[] y) <float zero = {0.0}, float one = {1.0}> { y = Range(zero, one, step) }"
+    model = """g (float step) => (float[] y) <float zero = {0.0}, float one = {1.0}> {
+        y = Range(zero, one, step)
+    }"""
     session = open_session(model, tier)
     for step in (0.5, 0.25, 0.5):
         assert_close(session.run(None, {"step": step})[0], np.arange(0, 1, step))

@@ -5,7 +5,8 @@ import cuonnx
 from tests.support import assert_close, normal, open_session, runners
 
 THROUGH_TEXT = """g (float[N] x) => (float[N] y, string[N] text) {
-    doubled = Add(x, x)  text = Cast<to=8>(doubled)  parsed = Cast<to=1>(text)  y = Mul(parsed, doubled)
+    doubled = Add(x, x)  text = Cast<to=8>(doubled)  parsed = Cast<to=1>(text)
+    y = Mul(parsed, doubled)
 }"""
 
 
@@ -32,7 +33,9 @@ def test_falling_back_can_be_forbidden():
 
 def test_a_primitive_without_a_kernel_goes_to_cupy():
     session = open_session(
-        "g (float[N] x) => (float[] y) <int64 zero = {0}> { e = Exp(x) c = CumSum(e, zero) y = Div(c, e) }"
+        """g (float[N] x) => (float[] y) <int64 zero = {0}> {
+            e = Exp(x)  c = CumSum(e, zero)  y = Div(c, e)
+        }"""
     )
     x = normal(9)
     assert_close(session.run(None, {"x": x})[0], np.exp(x).cumsum() / np.exp(x))
@@ -40,7 +43,8 @@ def test_a_primitive_without_a_kernel_goes_to_cupy():
 
 
 def test_strings_are_compared_and_picked_on_the_host(tier):
-    model = """g (string[N] words, int64[K] i) => (string[] picked, float[] same) <string the = {"the"}> {
+    model = """g (string[N] words, int64[K] i)
+        => (string[] picked, float[] same) <string the = {"the"}> {
         picked = Gather(words, i)  flags = Equal(picked, the)  same = Cast<to=1>(flags)
     }"""
     picked, same = open_session(model, tier).run(
