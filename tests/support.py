@@ -53,12 +53,12 @@ def open_session(model, tier="compiled", *, tf32=False, options=None, double=Fal
         return cuonnx.InferenceSession(*arguments)
 
 
-def oracle(model):
+def oracle(model, level="ORT_DISABLE_ALL"):
     """onnxruntime on the CPU, unoptimised, because its optimiser changes some answers."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.log_severity_level = 4
     options.intra_op_num_threads = 2
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)

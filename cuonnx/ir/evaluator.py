@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 import numpy as np
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir import bands, graph
+from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import Array, computed, rounded
 from cuonnx.ir.expr import Dim
@@ -41,62 +40,35 @@ class Evaluator:
     def __init__(self, outputs: Sequence[Tensor], symbol_count: int, constants: Constants) -> None:
         self._xp = constants.xp
         self._outputs = outputs
-        order = graph.ordered(outputs, stop=lambda x: x.static)
-        self.inputs = {x.op.key: x for x in order if isinstance(x.op, p.Input)}
-        self._runs = bands.runs([x for x in order if not isinstance(x.op, p.Input)])
+        self._order = graph.ordered(outputs, stop=lambda x: x.static)
+        self.inputs = [x.op.key for x in self._order if isinstance(x.op, p.Input)]
+
+        used = graph.count_uses(self._order, outputs)
         with np.errstate(all="ignore"):
-            self._static = constants.values(
-                [x for x in graph.count_uses(order, outputs) if x.static]
-            )
-        self._last_user: dict[Tensor, Tensor | None] = {arg: x for x in order for arg in x.args}
-        self._last_user.update(dict.fromkeys(outputs))
+            self._static = constants.values([x for x in used if x.static])
+        self._last_user = {arg: x for x in self._order for arg in x.args if arg not in outputs}
 
         self._sizes: dict[Dim, None] = {}
-        for x in order:
+        for x in self._order:
             self._sizes.update(dict.fromkeys(x.shape))
             x.op.with_sizes(lambda size: self._sizes.setdefault(size) or size)
         self._evaluate_sizes = compile_sizes(self._sizes, symbol_count)
 
     def __call__(self, inputs: Mapping[str | int, Array], sizes: Sequence[int]) -> list[Array]:
         """Fresh arrays for the outputs."""
+        xp, values = self._xp, dict(self._static)
         size = dict(zip(self._sizes, self._evaluate_sizes(*sizes), strict=True)).__getitem__
-        values = dict(self._static)
-        for key, x in self.inputs.items():
-            values[x] = inputs[key].astype(computed(x.dtype), copy=False)
         with np.errstate(all="ignore"):
-            for in_bands, run in self._runs:
-                (self._in_bands if in_bands and self._xp is np else self._whole)(run, size, values)
+            for x in self._order:
+                if isinstance(x.op, p.Input):
+                    values[x] = inputs[x.op.key].astype(computed(x.dtype), copy=False)
+                    continue
+                args = [values[arg] for arg in x.args]
+                values[x] = _evaluate(xp, x, x.op.with_sizes(size), (*map(size, x.shape),), args)
+                for arg in x.args:
+                    if self._last_user.get(arg) is x:
+                        values.pop(arg, None)
             return [values[x].astype(x.dtype, order="C") for x in self._outputs]
-
-    def _whole(
-        self, run: list[Tensor], size: Callable[[Dim], int], values: dict[Tensor, Array]
-    ) -> None:
-        for x in run:
-            args = [values[arg] for arg in x.args]
-            values[x] = _evaluate(self._xp, x, x.op.with_sizes(size), (*map(size, x.shape),), args)
-            for arg in x.args:
-                if self._last_user[arg] is x:
-                    values.pop(arg, None)
-
-    def _in_bands(
-        self, run: list[Tensor], size: Callable[[Dim], int], values: dict[Tensor, Array]
-    ) -> None:
-        members = set(run)
-        operands = {arg: values[arg] for x in run for arg in x.args if arg not in members}
-        rows = size(run[0].shape[0])
-        height = -(-bands.LEAST_ELEMENTS * rows // max(array.size for array in operands.values()))
-        if height >= rows:
-            return self._whole(run, size, values)
-        results = {
-            x: np.empty((*map(size, x.shape),), computed(x.dtype))
-            for x in run
-            if self._last_user[x] not in members
-        }
-        bands.evaluate(partial(self._whole, run, size), operands, results, height)
-        values.update(results)
-        for x in operands:
-            if self._last_user[x] in members:
-                del values[x]
 
 
 def _evaluate(
