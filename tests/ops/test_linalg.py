@@ -76,7 +76,7 @@ def test_bias_and_tanh_gelu_ride_on_the_product(kind, width):
     nodes = 'p = MatMul(x, w) s = Add(b, p) y = Gelu<approximate="tanh">(s)'
     model = parse(f"g ({kind}[B,L,{width}] x) => ({kind}[] y) {{ {nodes} }}", w=w, b=b)
     session, reference = open_session(model, tf32=True), open_session(model, "numpy")
-    for shape in [(1, 1), (2, 21), (3, 50)]:
+    for shape in [(1, 1), (2, 21), (3, 100)]:
         feeds = {"x": normal((*shape, width), dtype)}
         feeds["x"][0, 0, 0] = np.nan
         assert_close(

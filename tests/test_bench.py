@@ -1,0 +1,20 @@
+import json
+from pathlib import Path
+
+from bench import report
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_a_peer_that_is_missing_or_wrong_gets_no_figure_and_no_ratio():
+    ours = {"1": {"run": {"ms": 1.0}, "gpu": {"ms": 0.5}}}
+    theirs = {"1": {"run": {"ms": 4.0}, "gpu": {"wrong": 0.3}}}
+    jobs = {"cuonnx bert-fp16-dynamo": ours, "onnxruntime bert-fp16-dynamo": theirs}
+    jobs["torch bert-fp16-dynamo 1"] = {"missing": "no torch"}
+    text = report.tables({"date": "", "card": "", "versions": {}, "jobs": jobs})
+    assert "| BERT-base | fp16 | 1 | 1.00 | 4.00 | **4.00x** | 0.50 | wrong | missing |  |" in text
+
+
+def test_the_published_tables_are_those_of_the_published_results():
+    results = json.loads((ROOT / "bench/results.json").read_text())
+    assert report.tables(results) in (ROOT / "docs/performance.md").read_text("utf-8")
