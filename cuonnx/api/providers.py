@@ -70,9 +70,8 @@ def choose(
     for name in wanted.keys() - _DEFAULTS.keys():
         warnings.warn(f"cuonnx has no {name}, and passes over it", stacklevel=3)
     chosen = {name: _complete(name, given) for name, given in wanted.items() if name in _DEFAULTS}
-    if (
-        next(iter(chosen), CPU) == CUDA
-    ):  # Every node can run on the CPU, so what follows it is moot.
+    # Every node can run on the CPU, so a provider that follows it is moot.
+    if next(iter(chosen), CPU) == CUDA:
         count, problem = find_gpus()
         if not count:
             warnings.warn(

@@ -127,13 +127,7 @@ struct Partials {
             Row& row = rows[threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4];
             const float total = across_row(progress.total[half], [](float a, float b) { return a + b; });
             if (threadIdx.x % 4 == 0) row.largest = progress.largest[half], row.total = total;
-#pragma unroll
-            for (int n = 0; n < ValueWidth / 8; ++n) {
-                Pack<float, 2> two;
-                two.lanes[0] = progress.result[n][2 * half];
-                two.lanes[1] = progress.result[n][2 * half + 1];
-                two.store(&row.result[n * 8 + threadIdx.x % 4 * 2]);
-            }
+            store_row<ValueWidth>(row.result, progress.result, half);
         }
     }
 

@@ -114,14 +114,7 @@ DEVICE void multiply_few_rows(
 
     const unsigned row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-#pragma unroll
-        for (int n = 0; n < Width / 8; ++n) {
-            Pack<float, 2> two;
-            two.lanes[0] = sums[n][2 * half];
-            two.lanes[1] = sums[n][2 * half + 1];
-            two.store(&shared.sums[row + 8 * half][8 * n + threadIdx.x % 4 * 2]);
-        }
+    for (int half = 0; half < 2; ++half) store_row<Width>(shared.sums[row + 8 * half], sums, half);
     if (threadIdx.x < Width) shared.bias[threadIdx.x] = own_bias;
     parts > 1 ? sync_cluster() : __syncthreads();
 

@@ -16,7 +16,7 @@ from cuonnx.kernels.source import C_TYPES, Code, Geometry
 _HEIGHT = 64
 _THREADS = 128
 _SLAB = 128  # bytes of the inner axis in one stage
-_PARTS = (1, 2, 3, 4, 6, 8)
+_PARTS = (1, 2, 3, 4, 6, 8)  # few_rows.cu has a case for each
 _MOST_ROWS = 256  # from here on, cuBLASLt is as fast
 _MOST_SPLITS = 8
 
@@ -42,10 +42,8 @@ class Boxes(NamedTuple):
     height: int
 
 
-TILES = (
-    Tile(64, 6),
-    Tile(96, 10),
-)  # Two blocks of the first fit on a processor, and one of the second.
+# Two blocks of the first fit on a processor, and one of the second.
+TILES = (Tile(64, 6), Tile(96, 10))
 
 
 def serves(dtype: DType, target: Target) -> bool:

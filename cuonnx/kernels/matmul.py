@@ -76,9 +76,9 @@ class Product:
             inner,
             a,
             b,
-            len(pointers) == 4,
-            self.op.gelu,
-            self.weights,
+            bias=len(pointers) == 4,
+            gelu=self.op.gelu,
+            weights=self.weights,
         )
         return problem, Pointers(*pointers)
 
@@ -101,6 +101,6 @@ def describe(x: Tensor) -> Product:
         rows,
         pads_rows,
         exact,
-        (a.by_rows, b.by_rows),
-        x.rank == 2 and x.args[1].static and not x.static,
+        by_rows=(a.by_rows, b.by_rows),
+        weights=x.rank == 2 and x.args[1].static and not x.static,
     )

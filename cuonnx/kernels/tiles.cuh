@@ -21,9 +21,21 @@ DEVICE unsigned operand(unsigned bits) {
     return sizeof(T) == 4 ? to_tf32(__uint_as_float(bits)) : bits;
 }
 
+// Writes this thread's part of the upper (0) or lower (1) row of some mma results, side by side.
+template <int Width, int N>
+DEVICE void store_row(float* row, const float (&results)[N][4], int half) {
+#pragma unroll
+    for (int n = 0; n < Width / 8; ++n) {
+        Pack<float, 2> two;
+        two.lanes[0] = results[n][2 * half];
+        two.lanes[1] = results[n][2 * half + 1];
+        two.store(&row[n * 8 + threadIdx.x % 4 * 2]);
+    }
+}
+
 // Rows in shared memory, in lines of 128 bytes. Each row has the 16-byte units of a line in
-// another order, which spreads a column over all the banks. Padding the rows would do that too,
-// but asynchronous copies are much slower when their lines straddle those of shared memory.
+// another order, which spreads a column over all the banks. It is the order that the copy engine
+// writes and wide mmas read, and asynchronous copies fill it faster than they fill padded rows.
 template <class T, int Count, int Width>
 struct Tile {
     static constexpr int UNIT = 16 / sizeof(T);
