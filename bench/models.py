@@ -9,6 +9,15 @@ import numpy as np
 
 LENGTH = 128
 VOCABULARY = 30_000
+SIDE = 224
+NAMES = {
+    "bert": "BERT-base",
+    "gpt2": "GPT-2",
+    "vit": "ViT-B/16",
+    "resnet": "ResNet-50",
+    "mobilenet": "MobileNetV2",
+}
+CLASSIFIERS = {"vit": "ViT", "resnet": "ResNet", "mobilenet": "MobileNetV2"}  # as in transformers
 PRECISIONS = {"fp16": "float16", "fp32": "float32"}
 
 
@@ -16,7 +25,7 @@ PRECISIONS = {"fp16": "float16", "fp32": "float32"}
 class Variant:
     """One exported file."""
 
-    model: str  # "bert" or "gpt2"
+    model: str  # one of NAMES
     precision: str  # "fp16" or "fp32"
     exporter: str = "dynamo"  # or "torchscript"
 
@@ -26,9 +35,19 @@ class Variant:
     def path(self, folder: Path) -> Path:
         return folder / f"{self}.onnx"
 
+    @property
+    def is_convolutional(self) -> bool:
+        return self.model in ("resnet", "mobilenet")
 
-FIXED = [Variant(model, precision) for model in ("bert", "gpt2") for precision in PRECISIONS]
+    def feeds(self, batch: int) -> dict[str, np.ndarray]:
+        return (
+            image_feeds(batch, self.precision) if self.model in CLASSIFIERS else text_feeds(batch)
+        )
+
+
+FIXED = [Variant(model, precision) for model in NAMES for precision in PRECISIONS]
 STARTED = [Variant("bert", "fp16"), Variant("bert", "fp32"), Variant("bert", "fp32", "torchscript")]
+STARTED += [Variant("resnet", precision) for precision in PRECISIONS]
 
 
 def text_feeds(
@@ -41,6 +60,13 @@ def text_feeds(
         "input_ids": random.integers(0, vocabulary, (batch, length), dtype=np.int64),
         "attention_mask": (np.arange(length) < used).astype(np.int64),
     }
+
+
+def image_feeds(
+    batch: int, precision: str, side: int = SIDE, seed: int = 0
+) -> dict[str, np.ndarray]:
+    pixels = np.random.default_rng(seed).standard_normal((batch, 3, side, side), np.float32)
+    return {"pixel_values": pixels.astype(PRECISIONS[precision])}
 
 
 def module(model: str, precision: str, **config):
@@ -56,25 +82,47 @@ def module(model: str, precision: str, **config):
         def forward(self, input_ids, attention_mask):
             return self.inner(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
+    class Classifier(Body):
+        def forward(self, pixel_values):
+            return self.inner(pixel_values).logits
+
     torch.manual_seed(0)
     if model == "bert":
-        inner = transformers.BertModel(transformers.BertConfig(**config), add_pooling_layer=False)
+        whole = Body(
+            transformers.BertModel(transformers.BertConfig(**config), add_pooling_layer=False)
+        )
+    elif model == "gpt2":
+        whole = Body(transformers.GPT2Model(transformers.GPT2Config(use_cache=False, **config)))
     else:
-        inner = transformers.GPT2Model(transformers.GPT2Config(use_cache=False, **config))
+        settings = getattr(transformers, f"{CLASSIFIERS[model]}Config")(num_labels=1000, **config)
+        whole = Classifier(transformers.AutoModelForImageClassification.from_config(settings))
     with torch.no_grad():  # Biases start as zeros and gains as ones, which exporters drop.
-        for parameter in inner.parameters():
+        for parameter in whole.parameters():
             if parameter.ndim == 1:
                 parameter += 0.02 * torch.randn_like(parameter)
-    return Body(inner).eval().to(getattr(torch, PRECISIONS[precision]))
+        if norms := [m for m in whole.modules() if isinstance(m, torch.nn.BatchNorm2d)]:
+            for norm in norms:
+                norm.momentum = 1.0  # It takes the statistics of one batch.
+                # Centred on Relu's kink, an untrained network magnifies rounding errors past the
+                # point where a right result can be told from a wrong one.
+                norm.bias += 1
+            whole.train()(torch.from_numpy(image_feeds(8, "fp32", seed=1)["pixel_values"]))
+    return whole.eval().to(getattr(torch, PRECISIONS[precision]))
 
 
 def export(variant: Variant, path: Path, opset: int = 20, **config) -> None:
-    """Write the variant with a free batch size and length."""
+    """Write the variant with a free batch size, and a free length if it reads text."""
     import torch
 
-    feeds = text_feeds(2, 24, vocabulary=config.get("vocab_size", VOCABULARY))
+    if variant.model in CLASSIFIERS:
+        feeds, free = (
+            image_feeds(2, variant.precision, config.get("image_size", SIDE)),
+            {0: "batch"},
+        )
+    else:
+        feeds = text_feeds(2, 24, vocabulary=config.get("vocab_size", VOCABULARY))
+        free = {0: "batch", 1: "length"}
     names = list(feeds)
-    free = {0: "batch", 1: "length"}
     if variant.exporter == "dynamo":
         how = {"dynamo": True, "dynamic_shapes": dict.fromkeys(names, free), "external_data": False}
     else:

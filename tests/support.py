@@ -81,9 +81,10 @@ def plans(session):
 
 
 def launches(session):
-    """What the one Plan launches in a call: "Fusion", "Linear" or "Attention" for each."""
+    """What the one Plan launches in a call: the name of each Call, or else "Fusion"."""
     (plan,) = plans(session)
-    return [type(x if hasattr(x, "members") else x.root.op).__name__ for x in plan.launches]
+    calls = [getattr(launch, "anchor", launch.root) for launch in plan.launches]
+    return [type(x.op).__name__ if x else "Fusion" for x in calls]
 
 
 def walks(session):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cuonnx.ir.dtypes import FLOAT32, HALVES, DType
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.primitives import Call
+from cuonnx.ir.sliding import Sliding
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Linear(Call):
 
     alpha: float = 1.0
     gelu: bool = False
+
+
+@dataclass(frozen=True)
+class Depthwise(Sliding):
+    """A convolution of each channel on its own, with weights [*taps, channel] and perhaps a bias."""
 
 
 @dataclass(frozen=True)

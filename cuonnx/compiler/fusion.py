@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
 from cuonnx.ir.expr import Dim, Symbol, variable
-from cuonnx.ir.indexing import Index, broadcast_index, coordinates, source_index
+from cuonnx.ir.indexing import Index, broadcast_index, coordinates, flatten, source_index
+from cuonnx.ir.sliding import Sliding
 from cuonnx.ir.tensor import Tensor, put
 
 _MOST_TENSORS = 96  # in one kernel; it bounds the source, the parameters and the recursion
@@ -21,6 +22,8 @@ class Fusion:
 
     With reductions, the axes are split into rows and columns. A team of threads takes a row,
     and every reduction runs along the same columns.
+
+    With an anchor, which is a convolution or a pool, it is the epilogue of that Call's kernel.
     """
 
     def __init__(self, root: Tensor, position: int) -> None:
@@ -31,6 +34,7 @@ class Fusion:
         self.members: dict[Tensor, None] = {}  # consumers first
         self.stores: dict[Tensor, Index] = {root: coordinates(root.shape)}
         self.reductions: dict[Tensor, Index] = {}  # with the index at which each reads its operand
+        self.anchor: Tensor | None = None
         self.size = 0
 
     @property
@@ -39,8 +43,14 @@ class Fusion:
 
     @property
     def reads(self) -> list[Tensor]:
-        outside = (arg for x in self.members for arg in x.args if arg not in self.members)
-        return [x for x in dict.fromkeys(outside) if not is_formula(x)]
+        operands = [arg.base for arg in self.anchor.args] if self.anchor else []
+        return list(dict.fromkeys([*self.loads, *operands]))
+
+    @property
+    def loads(self) -> list[Tensor]:
+        """What it reads besides the operands of its anchor."""
+        args = (arg for x in self.members if x is not self.anchor for arg in x.args)
+        return [x for x in args if x not in self.members and not is_formula(x)]
 
     @property
     def writes(self) -> list[Tensor]:
@@ -59,7 +69,7 @@ class Fusion:
         shape = x.args[0].shape
         axes = [axis for axis in x.op.axes if shape[axis] != 1]
         rows = _variables(index)
-        if rows is None or not set(rows) <= set(self.axes):
+        if rows is None or not set(rows) <= set(self.axes) or self.anchor:
             return False
         columns = [axis for axis in self.axes if axis not in rows]
         if self.columns is None and not columns:
@@ -74,6 +84,21 @@ class Fusion:
         self.reductions[x] = index
         return True
 
+    def can_follow(self, x: Tensor, index: Index) -> bool:
+        """Whether it could be the epilogue of the Call `x`: it reads each element, in order."""
+        if (
+            self.anchor
+            or self.reductions
+            or (x.size, x.static) != (self.root.size, self.root.static)
+        ):
+            return False
+        return flatten(index, x.shape) == flatten(self.stores[self.root], self.root.shape)
+
+
+def stands_alone(x: Tensor) -> bool:
+    """Whether `x` is a Call that is no part of any Fusion."""
+    return isinstance(x.op, p.Call) and not isinstance(x.op, Sliding)
+
 
 def is_formula(x: Tensor) -> bool:
     """Whether a kernel can know the elements of `x` without reading memory."""
@@ -81,15 +106,14 @@ def is_formula(x: Tensor) -> bool:
 
 
 def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
-    """Kernels for all of `order` that is not an input, a constant or a Call.
+    """Kernels for all of `order` that is not an input, a constant or a Call that stands alone.
 
     It goes from consumers to producers, so it knows every place where a tensor is read by the
     time it decides on that tensor.
     """
     cost, weights = _costs(order), _weights(order)
-    needed_by = {
-        x.base: len(order) for x in outputs
-    }  # the first position that reads it from memory
+    # The first position that reads each from memory.
+    needed_by = {x.base: len(order) for x in outputs}
     readers: dict[Tensor, dict[tuple[Fusion, Index], None]] = defaultdict(dict)
     unknown = (f"u{n}" for n in itertools.count())
     fusions = []
@@ -110,6 +134,11 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
 
     for position, x in reversed(list(enumerate(order))):
         reads = sorted(readers.pop(x, ()), key=lambda read: read[0].position)
+        if isinstance(x.op, Sliding):
+            host = reads[0][0] if reads and x not in needed_by else None
+            if not (host and all(f is host and host.can_follow(x, at) for f, at in reads)):
+                fusions.append(host := Fusion(x, position))
+            host.anchor, host.members[x] = x, None
         if isinstance(x.op, p.Call):
             needed_by.update((arg.base, position) for arg in x.args)
         if isinstance(x.op, p.Call | p.Input | p.Constant):
@@ -143,11 +172,16 @@ def _operand_reads(x: Tensor, index: Index, unknown: Iterator[str]) -> list[tupl
             return [(x.args[0], source_index(x, index))]
         case p.Concat(axis):
             return [(a, put(index, axis, variable(next(unknown), a.shape[axis]))) for a in x.args]
-        case p.Gather():
+        case p.Pad(starts):
+            source, fill = x.args
+            axes = zip(index, starts, x.shape, source.shape, strict=True)
+            at = (i if (a, n) == (0, m) else variable(next(unknown), m) for i, a, n, m in axes)
+            return [(source, tuple(at)), (fill, broadcast_index(index, fill))]
+        case p.Gather(axis):
             source, *indices = x.args
-            picked = (variable(next(unknown), size) for size in source.shape[: len(indices)])
-            reads = [(arg, broadcast_index(index, arg)) for arg in indices]
-            return [(source, (*picked, *index[indices[0].rank :])), *reads]
+            picked = (variable(next(unknown), n) for n in source.shape[axis : axis + len(indices)])
+            reads = [(arg, broadcast_index(index[axis:], arg)) for arg in indices]
+            return [(source, (*index[:axis], *picked, *index[axis + indices[0].rank :])), *reads]
     return [(arg, broadcast_index(index, arg)) for arg in x.args]
 
 

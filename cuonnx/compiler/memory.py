@@ -8,6 +8,7 @@ from typing import Protocol
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT32, HALVES, DType
 from cuonnx.ir.expr import hint
+from cuonnx.ir.sliding import Pool
 from cuonnx.ir.tensor import Tensor
 
 
@@ -28,7 +29,11 @@ def storage_types(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Te
     as_declared.update(arg.base for x in order if isinstance(x.op, p.Call) for arg in x.args)
     large: set[Tensor] = set()
     for x in order:
-        if x.dtype in HALVES and x not in as_declared and not isinstance(x.op, p.Call):
+        if x.dtype not in HALVES or x in as_declared:
+            continue
+        if isinstance(x.op, Pool) and x.op.function == "add":
+            large.add(x)
+        elif not isinstance(x.op, p.Call):
             grows = x.op in (p.Map("pow"), p.Map("exp")) or (
                 x.op == p.Map("mul") and len(set(x.args)) == 1
             )

@@ -8,7 +8,7 @@ from cuonnx.compiler.calls import Attention, Linear
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
 from cuonnx.ir.expr import Dim, Shape, content, nonnegative
-from cuonnx.ir.indexing import base_index, coordinates, flatten
+from cuonnx.ir.indexing import Index, base_index, coordinates, flatten
 from cuonnx.ir.tensor import Tensor
 
 
@@ -32,7 +32,7 @@ class Matrix:
 
 def strided(x: Tensor) -> Strided | None:
     index = coordinates(x.shape)
-    address = flatten(base_index(x, index), x.base.shape)
+    address = _address(x, index)
     strides: list[Dim] = []
     for coordinate in index:
         atom = expr.lone_atom(coordinate)
@@ -77,8 +77,19 @@ def can_pad_rows(a: Tensor) -> bool:
 
 def contiguous(x: Tensor) -> Tensor:
     """`x`, such that it is the whole of a stored tensor, in order."""
+    index = coordinates(x.shape)
+    in_order = x.size == x.base.size and _address(x, index) == flatten(index, x.shape)
     source = x.args[0] if isinstance(x.op, p.Reshape) else x
-    return _copy(source).reshaped(x.shape) if isinstance(source.op, p.View) and x.size != 0 else x
+    return x if in_order or x.size == 0 else _copy(source).reshaped(x.shape)
+
+
+def aligned_rows(x: Tensor, alignment: int = 16) -> Tensor:
+    """`x`, such that each run along its last axis is dense and begins at a multiple of some bytes."""
+    view = strided(x)
+    if view is None or (view.strides[-1] != 1 and x.shape[-1] != 1):
+        return _copy(x)
+    starts = (view.offset, *view.strides[:-1])
+    return _copy(x) if any(content(n) * x.dtype.itemsize % alignment for n in starts) else x
 
 
 def lay_out(x: Tensor) -> Tensor | None:
@@ -87,13 +98,17 @@ def lay_out(x: Tensor) -> Tensor | None:
         a, b, *bias = x.args
         args = [_left_matrix(a), _right_matrix(b), *map(contiguous, bias)]
     elif isinstance(x.op, Attention):
-        args = [y if _has_aligned_rows(y) else _copy(y) for y in x.args[:3]]
+        args = [*map(aligned_rows, x.args[:3])]
         args += [
             y if strided(y) else _copy(y.compact(y.shape)).broadcast(y.shape) for y in x.args[3:]
         ]
     else:
         return None
     return Tensor(x.op, args, x.shape, x.dtype)
+
+
+def _address(x: Tensor, index: Index) -> Dim:
+    return flatten(base_index(x, index), x.base.shape)
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -111,10 +126,3 @@ def _right_matrix(b: Tensor) -> Tensor:
     if b.static and b.rank == 2 and 1 not in b.shape and (not view or view.by_rows):
         return _copy(b.transposed).transposed  # Tensor cores read the inner axis fastest.
     return b if view else _copy(b)
-
-
-def _has_aligned_rows(x: Tensor) -> bool:
-    view = strided(x)
-    if view is None or view.strides[-1] != 1:
-        return False
-    return all(content(n) * x.dtype.itemsize % 16 == 0 for n in (view.offset, *view.strides[:-1]))

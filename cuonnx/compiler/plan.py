@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from cuonnx.compiler import memory
-from cuonnx.compiler.fusion import Fusion, fuse
+from cuonnx.compiler.fusion import Fusion, fuse, stands_alone
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType
@@ -44,7 +44,8 @@ class Plan:
         lines = []
         for launch in self.launches:
             members = launch.members if isinstance(launch, Fusion) else [launch.root]
-            kind = "Kernel" if isinstance(launch, Fusion) else launch.root.op
+            call = launch.anchor if isinstance(launch, Fusion) else launch.root
+            kind = call.op if call else "Kernel"
             origins = dict.fromkeys(x.origin for x in reversed(members))
             lines.append(f"{kind} -> {launch.writes}  # {', '.join(origins)}")
         return "\n".join(lines)
@@ -53,7 +54,7 @@ class Plan:
 def make_plan(outputs: Sequence[Tensor]) -> Plan:
     filled = [x for x in outputs if x.size != 0]
     order = graph.ordered(filled)
-    calls = [CallLaunch(x, n) for n, x in enumerate(order) if isinstance(x.op, p.Call)]
+    calls = [CallLaunch(x, n) for n, x in enumerate(order) if stands_alone(x)]
     everything: list[Launch] = [*fuse(order, filled), *calls]
     everything.sort(key=lambda launch: launch.position)
     launches = [launch for launch in everything if not launch.root.static]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from cuonnx.ir import primitives as p
-from cuonnx.ir.expr import content, hint, product
-from cuonnx.ir.functions import concat
+from cuonnx.ir.expr import hint, product
+from cuonnx.ir.functions import pad
 from cuonnx.ir.scalars import REDUCTIONS
-from cuonnx.ir.tensor import Tensor, full
+from cuonnx.ir.tensor import Tensor
 
 _LONG_ROW = 1 << 17
+_LONG_COLUMN = 1 << 10  # a team is much smaller where rows are neighbours in memory
 _FEW_ROWS = 128
+_FEW_COLUMNS = 1 << 12
 _PARTS = 512
 
 
@@ -18,14 +20,19 @@ def split(x: Tensor) -> Tensor | None:
         return None
     (source,), function, axes = x.args, x.op.function, x.op.axes
     length = product(source.shape[axis] for axis in axes)
-    if hint(length) < _LONG_ROW or hint(x.size) > _FEW_ROWS:
-        return None
     kept = [axis for axis in range(x.rank) if axis not in axes]
-    rows = source.permute([*kept, *axes]).reshaped((x.size, length))
-    each = length // _PARTS
-    if content(length) % _PARTS:
-        each += 1  # so that the padding is never empty
-        identity = REDUCTIONS[function].identity(x.dtype)
-        rows = concat([rows, full((x.size, each * _PARTS - length), identity, x.dtype)], 1)
-    parts = rows.reshaped((x.size, _PARTS, each)).reduce(function, 2)
+    inner = [axis for axis in kept if axis > axes[0] and x.shape[axis] != 1]
+    if inner and len(axes) > 1 and (not isinstance(length, int) or length > _LONG_COLUMN):
+        # The pixels of a channels-last image: down all its columns at once, and then across.
+        return source.reduce(function, axes[0]).reduce(function, axes[1:])
+    long, few = (8 * _LONG_COLUMN, _FEW_COLUMNS) if inner else (_LONG_ROW, _FEW_ROWS)
+    if hint(length) < long or hint(x.size) > few:
+        return None
+    outer = [axis for axis in kept if axis not in inner]
+    before, after = (product(x.shape[axis] for axis in side) for side in (outer, inner))
+    rows = source.permute([*outer, *axes, *inner]).reshaped((before, length, after))
+    each = (length + _PARTS - 1) // _PARTS
+    identity = REDUCTIONS[function].identity(x.dtype)
+    rows = pad(rows, [0] * 3, (before, each * _PARTS, after), identity)
+    parts = rows.reshaped((before, _PARTS, each, after)).reduce(function, 2)
     return parts.reduce(function, 1).reshaped(x.shape)

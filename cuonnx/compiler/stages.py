@@ -11,6 +11,7 @@ from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import ON_GPU
 from cuonnx.ir.program import freeze
+from cuonnx.ir.sliding import Sliding
 from cuonnx.ir.tensor import Tensor
 
 
@@ -59,6 +60,7 @@ def _tier(x: Tensor, best: Tier) -> tuple[Tier, str]:
     for y in (x, *x.args):
         if y.dtype not in ON_GPU:
             return Tier.NUMPY, f"the GPU has no {'string' if y.dtype.hasobject else y.dtype} type"
-    if isinstance(x.op, p.Call) and not isinstance(x.op, p.MatMul):
+    slides = isinstance(x.op, Sliding) and len(x.op.windows) <= 3
+    if isinstance(x.op, p.Call) and not (slides or isinstance(x.op, p.MatMul)):
         return max(best, Tier.CUPY), "it has no kernel of its own"
     return best, ""

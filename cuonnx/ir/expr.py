@@ -230,8 +230,10 @@ def floor_divide(x: Dim, divisor: Dim) -> Dim:
         whole, rest = 0, x
     if rest == 0 or nonnegative(divisor - 1 - rest):
         return whole
-    if isinstance(inner := lone_atom(rest), Quotient):
-        return whole + inner.numerator // (inner.denominator * divisor)
+    constant = terms(rest).get((), 0)
+    if isinstance(inner := lone_atom(rest - constant), Quotient):
+        numerator = inner.numerator + constant * inner.denominator
+        return whole + numerator // (inner.denominator * divisor)
     # (8 * t + lane) // 768 is t // 96, because a lane is less than 8.
     shared = {math.gcd(content(divisor), factor) for factor in terms(rest).values()}
     for unit in sorted(shared - {1}, reverse=True):

@@ -30,13 +30,13 @@ def fold(
         return None
     if not is_small(shape):
         return None
+    if isinstance(op, p.Shifted) and not all(isinstance(start, int) for start in op.starts):
+        return None
     extents = tuple(map(int, shape))
     if all(isinstance(arg.op, p.Constant) for arg in args):
         arrays = [known_array(arg).astype(computed(arg.dtype)) for arg in args]
         if isinstance(op, p.Call):
             arrays = [rounded(array, arg.dtype) for array, arg in zip(arrays, args, strict=True)]
-        if isinstance(op, p.Slice) and not all(isinstance(start, int) for start in op.starts):
-            return None
         with np.errstate(all="ignore"):
             return p.Constant(np.asarray(op.evaluate(np, extents, *arrays)).astype(computed(dtype)))
     values = _on_sizes(op, args, extents, dtype)
@@ -68,9 +68,7 @@ def known_array(x: Tensor) -> Array:
 def _on_sizes(op: p.Primitive, args: Sequence[Tensor], shape: p.Extents, dtype: DType) -> Array:
     arrays = [known_array(arg).astype(object) for arg in args]
     match op:
-        case p.Slice(starts) if not all(isinstance(start, int) for start in starts):
-            return None
-        case p.View() | p.Concat() | p.Reduce("add" | "mul"):
+        case p.View() | p.Concat() | p.Pad() | p.Reduce("add" | "mul"):
             return op.evaluate(np, shape, *arrays)
         case p.Gather() if all(isinstance(index.op, p.Constant) for index in args[1:]):
             return op.evaluate(np, shape, arrays[0], *map(known_array, args[1:]))

@@ -8,15 +8,29 @@ from functools import partial
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import INT64, INTEGERS
-from cuonnx.ir.expr import Dim, product
-from cuonnx.ir.sizes import is_one
-from cuonnx.ir.tensor import Axes, Tensor, align, apply, broadcast_shapes, full, make, put
+from cuonnx.ir.expr import Dim, Shape, product
+from cuonnx.ir.scalars import REDUCTIONS
+from cuonnx.ir.sizes import identical, is_one, settled
+from cuonnx.ir.sliding import Conv, Pool, Window
+from cuonnx.ir.tensor import (
+    Axes,
+    Operand,
+    Tensor,
+    align,
+    apply,
+    as_tensor,
+    broadcast_shapes,
+    full,
+    make,
+    put,
+)
 
 _MOST_PIECES = 16  # of one Concat, each of which becomes a parameter of a kernel
 
 erf = partial(apply, "erf")
 exp = partial(apply, "exp")
 expm1 = partial(apply, "expm1")
+floor = partial(apply, "floor")
 isnan = partial(apply, "isnan")
 log = partial(apply, "log")
 log1p = partial(apply, "log1p")
@@ -25,6 +39,10 @@ minimum = partial(apply, "min")
 sqrt = partial(apply, "sqrt")
 tanh = partial(apply, "tanh")
 where = partial(apply, "where")
+
+
+def clamp(x: Tensor, least: Operand, most: Operand) -> Tensor:
+    return minimum(maximum(x, least), most)
 
 
 def softmax(x: Tensor, axes: Axes) -> Tensor:
@@ -53,17 +71,52 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
     return make(p.Concat(axis), pieces, shape, first.dtype)
 
 
-def gather(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """`source[*indices]`. A negative index counts from the end; one out of range is an error."""
+def pad(x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim], fill: Operand = 0) -> Tensor:
+    """The box of this `shape` that begins at `starts` in `x`, with `fill` outside of `x`."""
+    if identical([*starts, *shape], [0] * x.rank + [*x.shape]):
+        return x
+    value = as_tensor(fill, x.dtype).reshape((1,) * x.rank)
+    if value.dtype != x.dtype:
+        raise InvalidArgument(f"cannot pad {x} with {value.dtype}")
+    if 0 in x.shape:
+        return value.broadcast(shape)
+    return make(p.Pad(tuple(map(settled, starts))), [x, value], tuple(shape), x.dtype)
+
+
+def unfold(x: Tensor, axis: int, window: Window, outputs: Dim, fill: Operand = 0) -> Tensor:
+    """`x` with one axis replaced by two: the places of a window, and its taps."""
+    starts = put((0,) * x.rank, axis, window.start)
+    x = pad(x, starts, put(x.shape, axis, window.span(outputs)), fill)
+    shape = (*x.shape[:axis], outputs, window.taps, *x.shape[axis + 1 :])
+    return make(p.Unfold(axis, window.stride, window.dilation), [x], shape, x.dtype)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    if x.rank < 3:
+        raise InvalidArgument(f"{x} lacks a batch, a channel or a spatial axis")
+    return x.permute([0, *range(2, x.rank), 1])
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.permute([0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def gather(source: Tensor, indices: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """`source[*indices]`, from `axis` on.
+
+    A negative index counts from the end; one out of range is an error.
+    """
     if any(index.dtype not in INTEGERS for index in indices):
         raise InvalidArgument("indices must be integers")
-    shape, compact, least = align([index.cast(INT64) for index in indices])
-    kept = source.shape[len(indices) :]
-    if 0 in shape + kept:
-        return full(shape + kept, 0, source.dtype)
+    picks, compact, least = align([index.cast(INT64) for index in indices])
+    before, after = source.shape[:axis], source.shape[axis + len(indices) :]
+    shape = before + picks + after
+    if 0 in shape:
+        return full(shape, 0, source.dtype)
     if 0 in source.shape:
         raise InvalidArgument(p.BAD_INDEX)
-    return make(p.Gather(), [source, *compact], least + kept, source.dtype).broadcast(shape + kept)
+    picked = make(p.Gather(axis), [source, *compact], before + least + after, source.dtype)
+    return picked.broadcast(shape)
 
 
 def take(source: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -74,10 +127,28 @@ def take(source: Tensor, indices: Tensor, axis: int) -> Tensor:
         if not -size <= int(index) < size:
             raise InvalidArgument(p.BAD_INDEX)
         return source.slice(axis, int(index) + (size if index < 0 else 0), 1).squeeze(axis)
-    others = [n for n in range(source.rank) if n != axis]
-    picked = gather(source.permute([axis, *others]), [indices])
-    new, before = indices.rank, indices.rank + axis
-    return picked.permute([*range(new, before), *range(new), *range(before, picked.rank)])
+    return gather(source, [indices], axis)
+
+
+def convolve(
+    x: Tensor,
+    weights: Tensor,
+    windows: Sequence[Window],
+    outputs: Shape,
+    groups: int,
+    bias: Tensor | None = None,
+) -> Tensor:
+    shape = (x.shape[0], *outputs, weights.shape[0])
+    if 0 in x.shape:
+        return (bias or as_tensor(0, x.dtype)).broadcast(shape)
+    return make(Conv(tuple(windows), groups), [x, weights, *filter(None, [bias])], shape, x.dtype)
+
+
+def pool(function: str, x: Tensor, windows: Sequence[Window], outputs: Shape) -> Tensor:
+    shape = (x.shape[0], *outputs, x.shape[-1])
+    if 0 in x.shape:
+        return full(shape, REDUCTIONS[function].identity(x.dtype), x.dtype)
+    return make(Pool(tuple(windows), function), [x], shape, x.dtype)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

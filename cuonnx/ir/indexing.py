@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from cuonnx.ir import primitives as p
-from cuonnx.ir.expr import Dim, Shape, variable
+from cuonnx.ir.expr import Dim, Shape, Symbol, substitute, variable
 from cuonnx.ir.tensor import Tensor
 
 Index: TypeAlias = tuple[Dim, ...]
@@ -32,6 +32,19 @@ def unflatten(position: Dim, shape: Shape) -> Index:
     return tuple(index)
 
 
+def split_among(axes: Sequence[Symbol], position: Dim) -> dict[Symbol, Dim]:
+    """The value of each of some index variables, which together count up to `position`."""
+    return dict(zip(axes, unflatten(position, extents(axes)), strict=True))
+
+
+def extents(axes: Sequence[Symbol]) -> Shape:
+    return tuple(axis.extent or 1 for axis in axes)
+
+
+def substituted(index: Index, at: Mapping[Any, Dim]) -> Index:
+    return tuple(substitute(coordinate, at) for coordinate in index)
+
+
 def broadcast_index(index: Index, operand: Tensor) -> Index:
     return tuple(0 if size == 1 else i for i, size in zip(index, operand.shape, strict=False))
 
@@ -45,8 +58,11 @@ def source_index(view: Tensor, index: Index) -> Index:
             return tuple(index[order.index(axis)] for axis in range(view.rank))
         case p.Slice(starts, steps):
             return tuple(a + i * step for a, i, step in zip(starts, index, steps, strict=True))
+        case p.Unfold(axis, stride, dilation):
+            position = index[axis] * stride + index[axis + 1] * dilation
+            return (*index[:axis], position, *index[axis + 2 :])
     result: Index = ()
-    for new, old in _matching_axes(view.shape, source.shape):
+    for new, old in matching_axes(view.shape, source.shape):
         result += unflatten(flatten(index[new], view.shape[new]), source.shape[old])
     return result
 
@@ -57,7 +73,7 @@ def base_index(x: Tensor, index: Index) -> Index:
     return index
 
 
-def _matching_axes(first: Shape, second: Shape) -> Iterator[tuple[slice, slice]]:
+def matching_axes(first: Shape, second: Shape) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold the same elements on both sides of a reshape."""
     ends: dict[Dim, int] = {}
     count: Dim = 1

@@ -101,16 +101,56 @@ class Permute(View):
 
 
 @dataclass(frozen=True)
-class Slice(View):
+class Shifted(Primitive):
+    """Its first element lies at `starts` in its first operand."""
+
     starts: Shape
+
+    def with_sizes(self, change: Callable[[Dim], Dim]) -> Self:
+        return replace(self, starts=tuple(map(change, self.starts)))
+
+
+@dataclass(frozen=True)
+class Slice(Shifted, View):
     steps: tuple[int, ...]
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         strided = args[0][tuple(map(slice, self.starts, [None] * len(shape), self.steps))]
         return strided[tuple(map(slice, shape))]
 
-    def with_sizes(self, change: Callable[[Dim], Dim]) -> Self:
-        return replace(self, starts=tuple(map(change, self.starts)))
+
+@dataclass(frozen=True)
+class Unfold(View):
+    """Makes two axes of one: element `i, j` is the operand's `i * stride + j * dilation`."""
+
+    axis: int
+    stride: int
+    dilation: int
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        strides = list(args[0].strides)
+        step = strides[self.axis]
+        strides[self.axis : self.axis + 1] = step * self.stride, step * self.dilation
+        return xp.lib.stride_tricks.as_strided(args[0], shape, strides)
+
+
+@dataclass(frozen=True)
+class Pad(Shifted):
+    """A slice that may reach outside its operand, where the second operand's one value lies."""
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        source, fill = args
+        starts = [*map(int, self.starts)]
+        inside = source[
+            *(slice(max(a, 0), max(a + n, 0)) for a, n in zip(starts, shape, strict=True))
+        ]
+        if inside.shape == shape:
+            return inside
+        result = xp.empty_like(source, shape=shape)
+        result[...] = fill
+        corner = [max(-start, 0) for start in starts]
+        result[*(slice(a, a + n) for a, n in zip(corner, inside.shape, strict=True))] = inside
+        return result
 
 
 @dataclass(frozen=True)
@@ -143,14 +183,15 @@ class Cast(Primitive):
 
 @dataclass(frozen=True)
 class Gather(Primitive):
-    """`source[i, j, ...]` for index tensors that broadcast like the operands of a Map."""
+    """`source[:, i, j, ...]`, from `axis` on, for indices that broadcast like a Map's operands."""
+
+    axis: int
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         source, *indices = args
-        for index, size in zip(indices, source.shape, strict=False):
-            if ((index < -size) | (index >= size)).any():
-                raise InvalidArgument(BAD_INDEX)
-        return source[tuple(indices)]
+        for index, size in zip(indices, source.shape[self.axis :], strict=False):
+            _check_range(index, -size, size)
+        return source[*[slice(None)] * self.axis, *indices]
 
 
 @dataclass(frozen=True)
@@ -199,3 +240,20 @@ class NonZero(Call):
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         return xp.stack(xp.nonzero(args[0]))
+
+
+@dataclass(frozen=True)
+class Scatter(Call):
+    """A vector of zeros, with the first operand's elements at the positions in the second."""
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        values, positions = args
+        _check_range(positions, 0, shape[0])
+        result = xp.zeros(shape, values.dtype)
+        result[positions] = values
+        return result
+
+
+def _check_range(index: Array, least: int, end: int) -> None:
+    if ((index < least) | (index >= end)).any():
+        raise InvalidArgument(BAD_INDEX)

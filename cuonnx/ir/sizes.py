@@ -143,6 +143,11 @@ def plain(x: Dim) -> Dim:
     return x.guards.resolve(x) if isinstance(x, Size) else x
 
 
+def settled(x: Dim) -> Dim:
+    """`x` as an int if it is known to be one, and else as it is."""
+    return known if isinstance(known := plain(x), int) else x
+
+
 def identical(first: Sequence[Dim], second: Sequence[Dim]) -> bool:
     """Whether two shapes are already known to be equal."""
     return [*map(plain, first)] == [*map(plain, second)]

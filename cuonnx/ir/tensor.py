@@ -13,7 +13,7 @@ from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, Array, DType, computed
 from cuonnx.ir.expr import Dim, Expr, Shape, product
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
-from cuonnx.ir.sizes import identical, is_one, plain
+from cuonnx.ir.sizes import identical, is_one, settled
 
 Operand: TypeAlias = "Tensor | float | Expr"
 Axes: TypeAlias = int | Iterable[int]
@@ -238,7 +238,7 @@ def make(op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType) ->
     if 0 in shape:
         zero = constant(np.zeros((1,) * len(shape), dtype))
         return Tensor(p.Broadcast(), [zero], tuple(0 if n == 0 else n for n in shape), dtype)
-    shape = tuple(known if isinstance(known := plain(size), int) else size for size in shape)
+    shape = tuple(map(settled, shape))
     if not isinstance(op, p.Input) and (folded := folding.fold(op, args, shape, dtype)):
         return Tensor(folded, [], shape, dtype)
     return Tensor(op, args, shape, dtype)

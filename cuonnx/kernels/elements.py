@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from cuonnx.compiler.fusion import Fusion, is_formula
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import BOOL, FLOATS, HALVES, INTEGERS, DType, computed
 from cuonnx.ir.expr import Dim, content, nonnegative, variable
-from cuonnx.ir.indexing import Index, broadcast_index, flatten, source_index
+from cuonnx.ir.indexing import Index, broadcast_index, flatten, source_index, substituted
 from cuonnx.ir.scalars import SCALARS
 from cuonnx.ir.tensor import Tensor, put
-from cuonnx.kernels.source import C_TYPES, Scope, literal
+from cuonnx.kernels.source import C_TYPES, Scope, block, literal
 
 
 class Level(enum.IntEnum):
@@ -34,15 +34,23 @@ class Value(NamedTuple):
 class Elements:
     """With a number of `chunks`, values are kept in registers for later passes along the row."""
 
-    def __init__(self, fusion: Fusion, scope: Scope, lanes: int, chunks: int | None = None) -> None:
+    def __init__(
+        self,
+        fusion: Fusion,
+        scope: Scope,
+        lanes: int,
+        chunks: int | None = None,
+        loops: tuple[str, str] = ("row", "run"),
+    ) -> None:
+        """`loops` names the variables that change at the first two levels."""
         self.lane = variable("lane", lanes)
         self.statements: dict[Level, list[str]] = defaultdict(list)
         self.registers: list[str] = []  # declarations of the kept values
         self.early: list[str] = []  # loads of weights that need not wait for the previous kernel
-        self.reduced: dict[Tensor, Value] = {}
+        self.given: dict[Tensor, Value] = {}  # what the kernel has worked out by other means
         self.checks: list[str] = []
         self._fusion, self._scope, self._lanes, self._chunks = fusion, scope, lanes, chunks
-        self._levels = {"row": Level.ROW, "run": Level.CHUNK, "lane": Level.LANE}
+        self._levels = dict(zip((*loops, "lane"), Level, strict=True))
         self._known: dict[tuple[Tensor, Index], Value] = {}
         self._count = 0
         scope.variables.update((name, name) for name in self._levels)
@@ -61,8 +69,8 @@ class Elements:
         return start if aligned and self._lanes > 1 else None
 
     def value(self, x: Tensor, index: Index) -> Value:
-        if x in self.reduced:
-            return self.reduced[x]
+        if x in self.given:
+            return self.given[x]
         if (x, index) not in self._known:
             inline = x in self._fusion.members or is_formula(x)
             self._known[x, index] = self._compute(x, index) if inline else self._load(x, index)
@@ -83,8 +91,10 @@ class Elements:
                 return self._choose(x, flatten(index, x.shape), options)
             case p.Concat(axis):
                 return self._concat(x, index, axis)
-            case p.Gather():
-                return self._gather(x, index)
+            case p.Pad(starts):
+                return self._pad(x, index, starts)
+            case p.Gather(axis):
+                return self._gather(x, index, axis)
         args = [self.value(arg, broadcast_index(index, arg)) for arg in x.args]
         text = _expression(x.op).format(*(arg.text for arg in args))
         return self._define(C_TYPES[computed(x.dtype)], text, max(arg.level for arg in args))
@@ -108,16 +118,30 @@ class Elements:
             Level.LANE,
         )
 
-    def _gather(self, x: Tensor, index: Index) -> Value:
+    def _gather(self, x: Tensor, index: Index, axis: int) -> Value:
         source, *indices = x.args
         self.checks.append(x.origin)
         number = len(self.checks)
         picked = []
-        for tensor, size in zip(indices, source.shape, strict=False):
-            raw = self.value(tensor, broadcast_index(index, tensor))
+        for tensor, size in zip(indices, source.shape[axis:], strict=False):
+            raw = self.value(tensor, broadcast_index(index[axis:], tensor))
             text = f"checked({raw.text}, {self._scope.index(size)}, fault, {number})"
             picked.append(self._unknown(text, raw.level, size))
-        return self.value(source, (*picked, *index[indices[0].rank :]))
+        return self.value(source, (*index[:axis], *picked, *index[axis + indices[0].rank :]))
+
+    def _pad(self, x: Tensor, index: Index, starts: Index) -> Value:
+        source, fill = x.args
+        wanted = [i + start for i, start in zip(index, starts, strict=True)]
+        nearest = tuple(map(self._nearest, wanted, source.shape))
+        misses = [a - b for a, b in zip(wanted, nearest, strict=True) if a != b]
+        inside = self.value(source, nearest)
+        if not misses:
+            return inside
+        outside = self.value(fill, broadcast_index(index, fill))
+        test = " & ".join(f"({self._scope.index(miss)} == 0)" for miss in misses)
+        level = max(inside.level, *map(self._level, misses))
+        text = f"{test} ? {inside.text} : {outside.text}"
+        return self._define(C_TYPES[computed(x.dtype)], text, level)
 
     def _concat(self, x: Tensor, index: Index, axis: int) -> Value:
         """Reads every piece that may hold the element, at the nearest position that it has."""
@@ -128,16 +152,42 @@ class Elements:
             local, end = position - end, end + size
             if nonnegative(-local - 1) or nonnegative(local - size):
                 continue
-            if not (nonnegative(local) and nonnegative(size - 1 - local)):
-                start = self.run_start(local) if content(size) % self._lanes == 0 else None
-                unit, lane = (1, 0) if start is None else (self._lanes, self.lane)
-                runs, wanted = size // unit, (local - lane) // unit
-                text = (
-                    f"clamp<Index>({self._scope.index(wanted)}, 0, {self._scope.index(runs - 1)})"
-                )
-                local = self._unknown(text, self._level(wanted), runs) * unit + lane
-            options.append((end, self.value(piece, put(index, axis, local))))
+            options.append((end, self.value(piece, put(index, axis, self._nearest(local, size)))))
         return self._choose(x, position, options)
+
+    def _nearest(self, position: Dim, size: Dim) -> Dim:
+        """`position` if it lies on an axis of this size, and else some place that does."""
+        if nonnegative(position) and nonnegative(size - 1 - position):
+            return position
+        start = self.run_start(position) if content(size) % self._lanes == 0 else None
+        unit, lane = (1, 0) if start is None else (self._lanes, self.lane)
+        runs, wanted = size // unit, (position - lane) // unit
+        text = f"clamp<Index>({self._scope.index(wanted)}, 0, {self._scope.index(runs - 1)})"
+        return self._unknown(text, self._level(wanted), runs) * unit + lane
+
+    def stores(
+        self, stores: Mapping[Tensor, Index], at: Mapping[Any, Dim]
+    ) -> tuple[list[str], list[str]]:
+        """Add the statements that store an element of each; return those that go around a run."""
+        scope, before, after = self._scope, [], []
+        for n, (x, index) in enumerate(stores.items()):
+            index = substituted(index, at)
+            value, address = self.value(x, index), flatten(index, x.shape)
+            target = f"{scope.pointer(x)}[{scope.index(address)}]"
+            if (start := self.run_start(address)) is not None:
+                target = f"out{n}.lanes[lane]"
+                before.append(f"Pack<{scope.stored_type(x)}, {self._lanes}> out{n};")
+                after.append(f"out{n}.store({scope.pointer(x)} + {scope.index(start)});")
+            self.statements[Level.LANE].append(f"{target} = {value.text};")
+        return before, after
+
+    def each_lane(self, lines: list[str]) -> list[str]:
+        if self._lanes == 1:
+            return lines
+        return [
+            "#pragma unroll",
+            *block(f"for (int lane = 0; lane < {self._lanes}; ++lane)", lines),
+        ]
 
     def _choose(self, x: Tensor, position: Dim, options: Sequence[tuple[Dim, Value]]) -> Value:
         """The first of the `options` whose end lies past `position`."""

@@ -6,6 +6,7 @@ template <int Bytes> struct Words { struct alignas(16) type { unsigned words[Byt
 template <> struct Words<8> { struct alignas(8) type { unsigned words[2]; }; };
 template <> struct Words<4> { using type = unsigned; };
 template <> struct Words<2> { using type = unsigned short; };
+template <> struct Words<1> { using type = unsigned char; };
 
 // Neighbouring elements that move to and from memory together, up to 16 bytes an instruction.
 template <class T, int Lanes>

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOATS, DType, computed
-from cuonnx.ir.expr import Dim, Shape, Symbol, content, product
-from cuonnx.ir.indexing import Index, flatten, unflatten
+from cuonnx.ir.expr import Symbol, content, product
+from cuonnx.ir.indexing import extents, flatten, split_among, substituted
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.elements import Elements, Level, Value
-from cuonnx.kernels.source import C_TYPES, Capacity, Geometry, Kernel, Scope, block, literal
+from cuonnx.kernels.source import (
+    C_TYPES,
+    Capacity,
+    Geometry,
+    Kernel,
+    Scope,
+    block,
+    combiner,
+    literal,
+)
 
 _BLOCK = 128
 _LARGEST_TEAM = 1024
@@ -35,7 +43,7 @@ def _pointwise(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
     count = fusion.root.size
     elements = Elements(fusion, scope, lanes)
     position = expr.of(Symbol("run", extent=expr.ceil_divide(count, lanes))) * lanes + elements.lane
-    stores = _stores(fusion.stores, _coordinates(fusion.axes, position), elements, scope, lanes)
+    packs, stores = elements.stores(fusion.stores, split_among(fusion.axes, position))
     row, chunk, lane = elements.end_pass()
     if content(count) % lanes:
         lane = block(f"if ({scope.index(position)} < {scope.index(count)})", lane)
@@ -45,7 +53,8 @@ def _pointwise(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
         _WAIT,
         *row,
         *chunk,
-        *_each_lane(lanes, lane),
+        *packs,
+        *elements.each_lane(lane),
         *stores,
     ]
 
@@ -59,9 +68,9 @@ def _pointwise(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
 def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
     """A team of threads passes along a row once for each reduction, and once more to store."""
     columns = fusion.columns or []
-    count, length = product(_extents(fusion.rows)), product(_extents(columns))
+    count, length = product(extents(fusion.rows)), product(extents(columns))
     along_y = _rows_are_neighbours(fusion)
-    lanes = 1 if along_y else math.gcd(lanes, content(_extents(columns)[-1] if columns else 1))
+    lanes = 1 if along_y else math.gcd(lanes, content(extents(columns)[-1] if columns else 1))
     runs = length // lanes
     # A short row of fixed length stays in registers. Any other is read again in each pass.
     held = isinstance(length, int) and length <= _HELD * _LARGEST_TEAM // 2 and not along_y
@@ -69,8 +78,8 @@ def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
     chunks = -(-int(runs) // fixed_team) if held else None
 
     elements = Elements(fusion, scope, lanes, chunks)
-    at = _coordinates(fusion.rows, expr.variable("row", count))
-    at |= _coordinates(columns, expr.of(Symbol("run", extent=runs)) * lanes + elements.lane)
+    at = split_among(fusion.rows, expr.variable("row", count))
+    at |= split_among(columns, expr.of(Symbol("run", extent=runs)) * lanes + elements.lane)
 
     def each_run(lines: list[str]) -> list[str]:
         if chunks is None:
@@ -89,23 +98,22 @@ def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
         assert isinstance(x.op, p.Reduce)
         name, kind = f"r{n}", C_TYPES[computed(x.dtype)]
         combine = SCALARS[x.op.function].cuda.format
-        term = elements.value(x.args[0], _substitute(index, at))
+        term = elements.value(x.args[0], substituted(index, at))
         before, chunk, lane = elements.end_pass()
-        both = f"[]({kind} a, {kind} b) -> {kind} {{ return {combine('a', 'b')}; }}"
         passes += [
             *before,
             f"{kind} {name} = {literal(REDUCTIONS[x.op.function].identity(x.dtype), x.dtype)};",
-            *each_run(chunk + _each_lane(lanes, [*lane, f"{name} = {combine(name, term.text)};"])),
-            f"{name} = reduce_along_{member}({name}, team, {both});",
+            *each_run(chunk + elements.each_lane([*lane, f"{name} = {combine(name, term.text)};"])),
+            f"{name} = reduce_along_{member}({name}, team, {combiner(x.op.function, x.dtype)});",
         ]
-        elements.reduced[x] = Value(name, Level.ROW)
+        elements.given[x] = Value(name, Level.ROW)
 
     whole = {x: i for x, i in fusion.stores.items() if any(expr.lone_atom(c) in columns for c in i)}
-    stores = _stores(whole, at, elements, scope, lanes)
+    packs, stores = elements.stores(whole, at)
     once = []
     for x in fusion.stores:
         if x not in whole:
-            index = _substitute(fusion.stores[x], at)
+            index = substituted(fusion.stores[x], at)
             target = f"{scope.pointer(x)}[{scope.index(flatten(index, x.shape))}]"
             once.append(f"if (member == 0) {target} = {elements.value(x, index).text};")
     before, chunk, lane = elements.end_pass()
@@ -121,7 +129,7 @@ def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
         *passes,
         *before,
         *once,
-        *(each_run(chunk + _each_lane(lanes, lane) + stores) if whole else []),
+        *(each_run(chunk + packs + elements.each_lane(lane) + stores) if whole else []),
     ]
 
     def geometry(capacity: Capacity) -> Geometry:
@@ -137,35 +145,6 @@ def _rows(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
         "fused.cuh", "rows", max(fixed_team, _BLOCK) if held else _LARGEST_TEAM, body
     )
     return Kernel(code, scope.buffers, [count, length], geometry, elements.checks)
-
-
-def _stores(
-    stores: Mapping[Tensor, Index],
-    at: Mapping[Any, Dim],
-    elements: Elements,
-    scope: Scope,
-    lanes: int,
-) -> list[str]:
-    """Add the statements that store an element of each tensor; return those that follow a run."""
-    after = []
-    for n, (x, index) in enumerate(stores.items()):
-        index = _substitute(index, at)
-        value, address = elements.value(x, index), flatten(index, x.shape)
-        target = f"{scope.pointer(x)}[{scope.index(address)}]"
-        if (start := elements.run_start(address)) is not None:
-            target = f"out{n}.lanes[lane]"
-            elements.statements[Level.CHUNK].append(
-                f"Pack<{scope.stored_type(x)}, {lanes}> out{n};"
-            )
-            after.append(f"out{n}.store({scope.pointer(x)} + {scope.index(start)});")
-        elements.statements[Level.LANE].append(f"{target} = {value.text};")
-    return after
-
-
-def _each_lane(lanes: int, lines: list[str]) -> list[str]:
-    if lanes == 1:
-        return lines
-    return ["#pragma unroll", *block(f"for (int lane = 0; lane < {lanes}; ++lane)", lines)]
 
 
 def _rows_are_neighbours(fusion: Fusion) -> bool:
@@ -184,15 +163,3 @@ def _team(length: int, lanes: int) -> int:
 
 def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
-
-
-def _extents(axes: Sequence[Symbol]) -> Shape:
-    return tuple(axis.extent or 1 for axis in axes)
-
-
-def _coordinates(axes: Sequence[Symbol], position: Dim) -> dict[Symbol, Dim]:
-    return dict(zip(axes, unflatten(position, _extents(axes)), strict=True))
-
-
-def _substitute(index: Index, at: Mapping[Any, Dim]) -> Index:
-    return tuple(expr.substitute(coordinate, at) for coordinate in index)

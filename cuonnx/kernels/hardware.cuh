@@ -47,6 +47,31 @@ DEVICE T* dynamic_shared_memory() {
 
 DEVICE unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
+// Starts to copy 16 bytes to shared memory, or to zero them if they are not `present`.
+DEVICE void copy_async(void* shared, const void* global, bool present) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(address_of(shared)), "l"(global), "r"(present ? 16 : 0)
+                 : "memory");
+#else
+    *static_cast<uint4*>(shared) = present ? *static_cast<const uint4*>(global) : uint4{};
+#endif
+}
+
+DEVICE void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int StillRunning>
+DEVICE void wait_for_copy_groups() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(StillRunning) : "memory");
+#endif
+}
+
 // The rest needs sm_80.
 
 DEVICE float quick_exp2(float x) {
@@ -80,21 +105,6 @@ DEVICE unsigned pair(BFloat16, float low, float high) {
     unsigned bits;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
     return bits;
-}
-
-// Starts to copy 16 bytes to shared memory, or to zero them if they are not `present`.
-DEVICE void copy_async(void* shared, const void* global, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :
-                 : "r"(address_of(shared)), "l"(global), "r"(present ? 16 : 0)
-                 : "memory");
-}
-
-DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int StillRunning>
-DEVICE void wait_for_copy_groups() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(StillRunning) : "memory");
 }
 
 // Four matrices of 8 rows of 16 bytes. Each lane names one row, and gets 4 bytes of each matrix.

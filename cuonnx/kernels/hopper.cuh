@@ -70,6 +70,16 @@ DEVICE void close_wide_mma_group() { asm volatile("wgmma.commit_group.sync.align
 
 #define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 
+// Begins them only once the operands that lie in registers are ready.
+template <int N, int Steps>
+DEVICE void begin_wide_mmas(float (&c)[N][4], unsigned (&a)[Steps][4]) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) asm volatile("" : FOUR(n));
+#pragma unroll
+    for (int n = 0; n < Steps; ++n) asm volatile("" : "+r"(a[n][0]), "+r"(a[n][1]), "+r"(a[n][2]), "+r"(a[n][3]));
+    begin_wide_mmas();
+}
+
 template <int StillRunning, int N>
 DEVICE void wait_for_wide_mma_groups(float (&c)[N][4]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(StillRunning) : "memory");
@@ -113,3 +123,25 @@ WGMMA64(float, "k8.f32.tf32.tf32", "")
 WGMMA96(Half, "k16.f32.f16.f16", ", 0, 0")
 WGMMA96(BFloat16, "k16.f32.bf16.bf16", ", 0, 0")
 WGMMA96(float, "k8.f32.tf32.tf32", "")
+
+// With `a` in registers as for a narrow mma, and 64 or 16 rows of `b`.
+#define WGMMA_FROM_REGISTERS(TYPE, OPERANDS, OPTIONS)                                           \
+    DEVICE void start_wide_mma_64(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b) { \
+        asm volatile(                                                                           \
+            "wgmma.mma_async.sync.aligned.m64n64" OPERANDS " "                                  \
+            "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                           \
+            "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "                \
+            "{%32,%33,%34,%35}, %36, 1, 1, 1" OPTIONS ";"                                       \
+            : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)            \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b)));                    \
+    }                                                                                           \
+    DEVICE void start_wide_mma_16(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b) { \
+        asm volatile(                                                                           \
+            "wgmma.mma_async.sync.aligned.m64n16" OPERANDS " "                                  \
+            "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, 1, 1, 1" OPTIONS ";"              \
+            : FOUR(0), FOUR(1)                                                                  \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b)));                    \
+    }
+WGMMA_FROM_REGISTERS(Half, "k16.f32.f16.f16", ", 0")
+WGMMA_FROM_REGISTERS(BFloat16, "k16.f32.bf16.bf16", ", 0")
+WGMMA_FROM_REGISTERS(float, "k8.f32.tf32.tf32", "")

@@ -16,6 +16,7 @@ import numpy as np
 from cuonnx.ir import expr
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, computed
 from cuonnx.ir.expr import Atom, Dim, Symbol
+from cuonnx.ir.scalars import SCALARS
 from cuonnx.ir.tensor import Tensor
 
 Capacity: TypeAlias = Callable[[Dim], int]  # the most that a size can be, within a bucket
@@ -92,6 +93,14 @@ def literal(value: float, dtype: DType) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
+def combiner(function: str, dtype: DType) -> str:
+    """One of the REDUCTIONS as a C++ function of two values."""
+    kind = C_TYPES[computed(dtype)]
+    return (
+        f"[]({kind} a, {kind} b) -> {kind} {{ return {SCALARS[function].cuda.format('a', 'b')}; }}"
+    )
+
+
 class Scope:
     """The names that a kernel's body uses, from which its head is written.
 
@@ -129,15 +138,22 @@ class Scope:
         return f"Int64({expr.render(x, spell)})"
 
     def function(
-        self, header: str, name: str, threads: int, body: Iterable[str], shared_bytes: int = 0
+        self,
+        header: str,
+        name: str,
+        bounds: int | str,
+        body: Iterable[str],
+        shared_bytes: int = 0,
+        leading: Sequence[str] = (),
     ) -> Code:
-        parameters = ["const Int64* __restrict__ sizes", "int* fault"]
+        """`bounds` are its launch bounds, and `leading` the parameters before the usual ones."""
+        parameters = [*leading, "const Int64* __restrict__ sizes", "int* fault"]
         for x in self.buffers:
             constant = "" if x in self._writes else "const "
             unchanging = " __restrict__" if x.static else ""
             parameters.append(f"{constant}{self.stored_type(x)}*{unchanging} {self.pointer(x)}")
         sizes = [f"const Index {size} = sizes[{size[1:]}];" for size in sorted(self._sizes)]
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}('
         lines = [head, *indented([", ".join(parameters)]), *block(")", [*sizes, *body])]
         return Code(name, "\n".join([f'#include "{header}"', "", *lines, ""]), shared_bytes)
 

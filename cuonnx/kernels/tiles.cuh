@@ -22,11 +22,11 @@ DEVICE unsigned operand(unsigned bits) {
 }
 
 // Writes this thread's part of the upper (0) or lower (1) row of some mma results, side by side.
-template <int Width, int N>
-DEVICE void store_row(float* row, const float (&results)[N][4], int half) {
+template <int Width, class T, int N>
+DEVICE void store_row(T* row, const T (&results)[N][4], int half) {
 #pragma unroll
     for (int n = 0; n < Width / 8; ++n) {
-        Pack<float, 2> two;
+        Pack<T, 2> two;
         two.lanes[0] = results[n][2 * half];
         two.lanes[1] = results[n][2 * half + 1];
         two.store(&row[n * 8 + threadIdx.x % 4 * 2]);
@@ -61,6 +61,14 @@ struct Tile {
             const T* source = present ? from[start] + row * from.pitch + column : from.first;
             copy_async(at(eights, n / PER_ROW, n % PER_ROW), source, present);
         }
+    }
+
+    // The 16 rows of this warp as the left operand of an mma.
+    DEVICE void load_left(unsigned (&to)[4], int step) const {
+        const unsigned lane = threadIdx.x % 32;
+        load_matrices(to, at(threadIdx.x / 32 * 16, lane % 16, 2 * step + lane / 16));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) to[i] = operand<T>(to[i]);
     }
 
     // 16 rows as the transposed right operands of two mmas, in to[0, 1] and to[2, 3].

@@ -5,11 +5,16 @@ from cuonnx.ops import (  # noqa: F401
     attention,
     constants,
     control,
+    convolution,
     elementwise,
     indexing,
+    interpolation,
     linalg,
     normalization,
+    padding,
+    pooling,
     reductions,
+    resizing,
     shapes,
 )
 from cuonnx.ops.registry import Operator, find

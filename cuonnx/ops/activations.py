@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
-from cuonnx.errors import InvalidGraph
 from cuonnx.ir.functions import erf, exp, expm1, log1p, maximum, minimum, softmax, tanh, where
 from cuonnx.ir.tensor import Axes, Tensor
-from cuonnx.ops.registry import op
+from cuonnx.ops.registry import one_of, op
 
 
 @op()
@@ -67,11 +66,10 @@ def Mish(x: Tensor) -> Tensor:
 
 @op()
 def Gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    one_of("approximate", approximate, ["none", "tanh"])
     if approximate == "none":
         return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
-    if approximate == "tanh":
-        return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
-    raise InvalidGraph(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
 
 
 @op(since=13)

@@ -1,11 +1,15 @@
-"""Normalisation over the last axes."""
+"""Normalisation: over the last axes, and of the channels of images."""
 
 from __future__ import annotations
 
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from cuonnx.ir.functions import sqrt
-from cuonnx.ir.tensor import Tensor
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import computed
+from cuonnx.ir.expr import product
+from cuonnx.ir.functions import channels_first, channels_last, pool, sqrt
+from cuonnx.ir.sliding import Window
+from cuonnx.ir.tensor import Tensor, apply
 from cuonnx.ops.registry import op
 
 
@@ -38,6 +42,93 @@ def RMSNormalization(
 ) -> Tensor:
     normal = x * _inverse_root_mean_square(x, range(x.axis(axis), x.rank), epsilon)
     return normal.cast(scale.dtype) * scale.broadcast(x.shape)
+
+
+@op(since=7)
+def BatchNormalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Tensor]:
+    running = []
+    if training_mode:
+        axes = [0, *range(2, x.rank)]
+        own_mean = x.mean(axes)
+        own = [own_mean, ((centred := x - own_mean) * centred).mean(axes)]
+        now = [y.squeeze(axes).cast(mean.dtype, rounds=False) for y in own]
+        running = [a * momentum + b * (1 - momentum) for a, b in zip((mean, var), now, strict=True)]
+        mean, var = now
+    factor = scale.cast(var.dtype, rounds=False) / sqrt(var + epsilon)
+    return [(x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x), *running]
+
+
+@op()
+def InstanceNormalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    return _standardised(x, epsilon) * _by_channel(scale, x) + _by_channel(bias, x)
+
+
+@op(since=21)
+def GroupNormalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    normal = _standardised(_in_groups(x, num_groups), epsilon).reshaped(x.shape)
+    return normal * _by_channel(scale, x) + _by_channel(bias, x)
+
+
+@op(name="GroupNormalization")
+def _scaled_by_group(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Tensor:
+    grouped = _in_groups(x, num_groups)
+    return InstanceNormalization(grouped, scale, bias, epsilon=epsilon).reshaped(x.shape)
+
+
+@op()
+def LRN(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    if size < 1:
+        raise InvalidArgument("size must be positive")
+    wide = channels_last(x).cast(computed(x.dtype))
+    channels = x.shape[1]
+    lines = (wide * wide).reshaped((product(wide.shape[:-1]), channels, 1))
+    sums = pool("add", lines, [Window(size, start=-((size - 1) // 2))], (channels,))
+    divisor = apply("pow", sums.reshaped(wide.shape) * (alpha / size) + bias, beta)
+    return channels_first(wide / divisor).cast(x.dtype)
+
+
+def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+    """`values`, lined up with the axes of `x` from the second on."""
+    if values.shape != (x.shape[1 : 1 + values.rank] or (1,)):
+        raise InvalidArgument(f"{values} does not hold one value for each channel")
+    shape = (*values.shape, *[1] * (x.rank - 1 - values.rank))
+    return values.cast(x.dtype, rounds=False).reshaped(shape)
+
+
+def _in_groups(x: Tensor, groups: int) -> Tensor:
+    if x.rank < 2 or groups < 1 or x.shape[1] % groups != 0:
+        raise InvalidArgument(f"the channels do not make {groups} groups")
+    return x.reshaped((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+
+
+def _standardised(x: Tensor, epsilon: float) -> Tensor:
+    centred = x - x.mean(axes := range(2, x.rank))
+    return centred * _inverse_root_mean_square(centred, axes, epsilon)
 
 
 def _inverse_root_mean_square(x: Tensor, axes: range, epsilon: float) -> Tensor:

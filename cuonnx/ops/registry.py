@@ -17,7 +17,7 @@ The annotation of a parameter says in what form it wants its value:
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -101,6 +101,11 @@ def op(since: int = 1, name: str = "") -> Callable[[_Function], _Function]:
         return function
 
     return register
+
+
+def one_of(name: str, value: str, options: Collection[str]) -> None:
+    if value not in options:
+        raise InvalidGraph(f"{name} must be one of {', '.join(options)}, not {value!r}")
 
 
 def find(domain: str, op_type: str, opset: int) -> Operator | None:

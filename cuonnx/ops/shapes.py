@@ -8,7 +8,7 @@ from cuonnx.errors import InvalidArgument
 from cuonnx.ir.expr import Dim, ceil_divide, product
 from cuonnx.ir.functions import concat
 from cuonnx.ir.tensor import Tensor, broadcast_shapes, from_sizes, normal_axes
-from cuonnx.ops.registry import Dims, Ints, OutputCount, op
+from cuonnx.ops.registry import Dims, Ints, OutputCount, one_of, op
 
 
 def checked_shape(sizes: Dims) -> tuple[Dim, ...]:
@@ -61,6 +61,34 @@ def Unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 @op()
 def Transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
     return x.permute(perm or reversed(range(x.rank)))
+
+
+@op()
+def DepthToSpace(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, depth, height, width = _image_shape(x, blocksize, mode)
+    channels = depth // blocksize**2
+    if mode == "DCR":
+        x = x.reshape((batch, blocksize, blocksize, channels, height, width))
+    else:
+        x = x.reshape((batch, channels, blocksize, blocksize, height, width))
+    x = x.permute([0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3])
+    return x.reshaped((batch, channels, height * blocksize, width * blocksize))
+
+
+@op()
+def SpaceToDepth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = _image_shape(x, blocksize, mode)
+    down, across = height // blocksize, width // blocksize
+    x = x.reshape((batch, channels, down, blocksize, across, blocksize))
+    x = x.permute([0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
+    return x.reshaped((batch, channels * blocksize**2, down, across))
+
+
+def _image_shape(x: Tensor, blocksize: int, mode: str) -> tuple[Dim, ...]:
+    one_of("mode", mode, ["DCR", "CRD"])
+    if x.rank != 4 or blocksize < 1:
+        raise InvalidArgument("it needs four axes and a positive block size")
+    return x.shape
 
 
 @op()

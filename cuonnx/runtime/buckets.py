@@ -43,23 +43,31 @@ class Buckets:
         rounded = (_round_up(n, *how) for n, how in zip(values, self._steps.values(), strict=False))
         return (*rounded, *values[len(self._steps) :], needs_wide_indices(self._indexed(*sizes)))
 
-    def bounds(self, key: Key) -> Bounds:
+    def bounds(self, key: Key, sizes: Key | None) -> Bounds:
         units = dict(zip(self._steps, key, strict=False))
-        return Bounds(units, dict(zip(self._exact, key[len(units) :], strict=False)), bool(key[-1]))
+        exact: dict[Dim, int] = dict(zip(self._exact, key[len(units) :], strict=False))
+        return Bounds(units, exact, bool(key[-1]), sizes)
 
 
 class Bounds:
-    """The sizes within one bucket."""
+    """The sizes within one bucket. Given `sizes`, it is a bucket for those alone."""
 
-    def __init__(self, units: dict[Dim, int], exact: dict[Dim, int], wide: bool) -> None:
+    def __init__(
+        self, units: dict[Dim, int], exact: dict[Dim, int], wide: bool, sizes: Key | None = None
+    ) -> None:
         self._units, self._exact = units, exact
         self.wide = wide
+        self.sizes = sizes
 
     def capacity(self, size: Dim) -> int:
         return size if isinstance(size, int) else content(size) * self._units[_unit(size)]
 
     def exact(self, size: Dim) -> int:
-        return size if isinstance(size, int) else self._exact[size]
+        if isinstance(size, int):
+            return size
+        if size not in self._exact and self.sizes is not None:
+            (self._exact[size],) = compile_sizes([size], len(self.sizes))(*self.sizes)
+        return self._exact[size]
 
 
 def needs_wide_indices(element_counts: Iterable[int]) -> bool:

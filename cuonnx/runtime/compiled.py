@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Container, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,18 +12,18 @@ from cuonnx.compiler import compile_plan
 from cuonnx.compiler.stages import Stage
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.sizes import compile_function
-from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.matmul import Problem, Product
-from cuonnx.kernels.source import Kernel
+from cuonnx.kernels.matmul import Product
+from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime import tuning
 from cuonnx.runtime.arena import Arena
-from cuonnx.runtime.buckets import Bounds, Buckets, Key
+from cuonnx.runtime.buckets import Buckets, Key
 from cuonnx.runtime.device import Device, Launch, aligned
-from cuonnx.runtime.launching import Launcher
+from cuonnx.runtime.launching import Launcher, Place
 from cuonnx.runtime.transfers import Transfers
 from cuonnx.runtime.weights import Weights
 
 _MOST_BUCKETS = 256
+_MOST_COUNTED = 4096  # sets of sizes
 
 
 class Gpu:
@@ -40,10 +40,9 @@ class Gpu:
 
 @dataclass
 class _Bucket:
-    bounds: Bounds
-    addresses: dict[Tensor, int]
+    place: Place
     launches: list[Launch] = field(default_factory=list)
-    problems: dict[Problem, None] = field(default_factory=dict)
+    problems: dict[Hashable, Callable[[], int]] = field(default_factory=dict)
     replay: Launch | None = None
     calls: int = 0
 
@@ -66,14 +65,21 @@ class CompiledStage:
         self._rounding = Buckets(
             symbol_count,
             room=[x.size for slot in plan.slots for x in slot]
-            + [size for kernel in work if isinstance(kernel, Kernel) for size in kernel.extents],
+            + [
+                size
+                for kernel in work
+                if not isinstance(kernel, Product)
+                for size in kernel.extents
+            ],
             rows=[product.rows for product in products if product.pads_rows],
             exact=[size for product in products for size in product.exact]
             + [product.rows for product in products if not product.pads_rows],
             indexed=[x.size for x in plan.storage],
         )
         self._slots = [{(x.size, plan.storage[x].itemsize) for x in slot} for slot in plan.slots]
-        self._buckets: OrderedDict[Key, _Bucket] = OrderedDict()
+        self._buckets: OrderedDict[tuple[Key, Key | None], _Bucket] = OrderedDict()
+        self._tunes_exact_sizes = gpu.tuner.enabled and any(isinstance(w, Stencil) for w in work)
+        self._calls: Counter[Key] = Counter()
         self._generation = gpu.arena.generation
 
     def run(
@@ -86,10 +92,11 @@ class CompiledStage:
         """`warm_up` asks for the tuning and the capture that would otherwise wait to be earned."""
         gpu = self._gpu
         device, transfers = gpu.device, gpu.transfers
-        bucket = self._bucket(self._rounding.key(sizes))
+        bucket = self._bucket(self._rounding.key(sizes), self._favourite(sizes, warm_up))
+        addresses = bucket.place.addresses
         gpu.arena.write_sizes(sizes)
         for key, x in self.plan.inputs.items():
-            transfers.upload(bucket.addresses[x], values[key])
+            transfers.upload(addresses[x], values[key])
         self._launch(bucket, warm_up)
 
         results = {}
@@ -97,23 +104,30 @@ class CompiledStage:
             if 0 in shape:
                 results[key] = (np.empty if key in to_host else device.empty)(shape, dtype)
             elif key in to_host:
-                results[key] = transfers.download(bucket.addresses[x], shape, dtype)
+                results[key] = transfers.download(addresses[x], shape, dtype)
             else:
                 results[key] = array = device.empty(shape, dtype)
-                device.copy(device.address(array), bucket.addresses[x], array.nbytes)
+                device.copy(device.address(array), addresses[x], array.nbytes)
         transfers.finish()
         self._launcher.raise_faults()
         return results
+
+    def _favourite(self, sizes: Key, warm_up: bool) -> Key | None:
+        """`sizes`, once they have earned a bucket of their own, where convolutions can be tuned."""
+        if not self._tunes_exact_sizes:
+            return None
+        if len(self._calls) > _MOST_COUNTED:
+            self._calls = Counter(dict(self._calls.most_common(_MOST_COUNTED // 2)))
+        self._calls[sizes] += tuning.CALLS_FOR_EACH_PROBLEM if warm_up else 1
+        return sizes if self._calls[sizes] >= tuning.CALLS_FOR_EACH_PROBLEM else None
 
     def _launch(self, bucket: _Bucket, warm_up: bool) -> None:
         gpu = self._gpu
         bucket.calls += 1
         if warm_up or bucket.calls == tuning.CALLS_FOR_EACH_PROBLEM * len(bucket.problems):
-            gpu.tuner.tune(
-                bucket.problems,
-                self._launcher.choices,
-                lambda: gpu.device.capture(self._bind(bucket)),
-            )
+            if gpu.tuner.untuned(bucket.problems):
+                self._launcher.load_rivals(bucket.place.bounds)
+            gpu.tuner.tune(bucket.problems, lambda: gpu.device.capture(self._bind(bucket)))
             bucket.launches, bucket.replay = self._bind(bucket), None
         if not bucket.replay and gpu.captures and bucket.launches and (warm_up or bucket.calls > 1):
             bucket.replay = gpu.device.capture(bucket.launches)
@@ -121,13 +135,13 @@ class CompiledStage:
         for launch in [bucket.replay] if bucket.replay else bucket.launches:
             launch(stream)
 
-    def _bucket(self, key: Key) -> _Bucket:
-        arena = self._gpu.arena
+    def _bucket(self, rounded: Key, favourite: Key | None) -> _Bucket:
+        arena, key = self._gpu.arena, (rounded, favourite)
         if key in self._buckets and self._generation == arena.generation:
             self._buckets.move_to_end(key)
             return self._buckets[key]
 
-        bounds = self._rounding.bounds(key)
+        bounds = self._rounding.bounds(rounded, favourite)
         offsets = [self._sizes_bytes]
         for slot in self._slots:
             offsets.append(
@@ -140,17 +154,15 @@ class CompiledStage:
         if len(self._buckets) >= _MOST_BUCKETS:
             self._buckets.popitem(last=False)
         placed = zip(self.plan.slots, offsets, strict=False)
-        bucket = _Bucket(
-            bounds, self._weights | {x: arena.address + at for slot, at in placed for x in slot}
-        )
+        addresses = self._weights | {x: arena.address + at for slot, at in placed for x in slot}
+        bucket = _Bucket(Place(addresses, arena.address, bounds))
         bucket.launches = self._bind(bucket)
         self._buckets[key] = bucket
         return bucket
 
     def _bind(self, bucket: _Bucket) -> list[Launch]:
-        def choose(problem: Problem) -> int:
-            bucket.problems[problem] = None
+        def choose(problem: Hashable, count: Callable[[], int]) -> int:
+            bucket.problems[problem] = count
             return self._gpu.tuner.choice(problem)
 
-        place = (bucket.addresses, self._gpu.arena.address, bucket.bounds)
-        return [self._launcher.bind(launch.root, *place, choose) for launch in self.plan.launches]
+        return [self._launcher.bind(step.root, bucket.place, choose) for step in self.plan.launches]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import logging
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -18,11 +19,11 @@ from cupy.cuda import runtime
 from cuonnx.compiler import Target
 from cuonnx.errors import Fail
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from cuonnx.kernels import cublaslt, nvrtc
+from cuonnx.kernels import cublaslt, nvrtc, recipe
 from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Problem
 from cuonnx.kernels.source import Code, Geometry, pack_arguments
-from cuonnx.runtime.device import Launch, Memory
+from cuonnx.runtime.device import Launch, Memory, Plans
 
 _MOST_PROBLEMS = 4096
 _functions: dict[tuple[int, str], Any] = {}  # by device and source; loaded once in a process
@@ -137,6 +138,9 @@ class CudaDevice:
             self._matmuls[problem] = cublaslt.Matmul(self._library, problem)
         return self._matmuls[problem]
 
+    def convolution(self, problem: recipe.Problem) -> Plans | None:
+        return self._cudnn(problem) if self._cudnn else None
+
     def capture(self, launches: Sequence[Launch]) -> Launch:
         stream = self._own_stream
         stream.begin_capture(runtime.streamCaptureModeRelaxed)
@@ -151,6 +155,17 @@ class CudaDevice:
     def _library(self) -> cublaslt.Library:
         self._workspace = self.allocate(cublaslt.WORKSPACE_BYTES)
         return cublaslt.Library(self._workspace.ptr, tf32=self.target.tf32)
+
+    @functools.cached_property
+    def _cudnn(self) -> Callable[[recipe.Problem], Plans] | None:
+        try:
+            from cuonnx.kernels import cudnn
+
+            library = cudnn.Library(self._library.workspace, tf32=self.target.tf32)
+        except (ImportError, OSError, RuntimeError) as error:
+            logging.getLogger("cuonnx").info("convolutions are tuned without cuDNN: %s", error)
+            return None
+        return functools.lru_cache(_MOST_PROBLEMS)(functools.partial(cudnn.Plans, library))
 
 
 @functools.cache

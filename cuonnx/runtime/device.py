@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import Array, DType
+from cuonnx.kernels import recipe
 from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Pointers, Problem
 from cuonnx.kernels.source import Code, Geometry
@@ -32,6 +33,12 @@ class Matmul(Protocol):
     def algorithms(self) -> int: ...
 
     def bind(self, pointers: Pointers, alpha: float, choice: int) -> Launch: ...
+
+
+class Plans(Protocol):
+    def __len__(self) -> int: ...
+
+    def bind(self, pointers: recipe.Pointers, choice: int) -> Launch: ...
 
 
 class Device(Protocol):
@@ -74,6 +81,9 @@ class Device(Protocol):
         """The TensorMap of hopper.cuh."""
 
     def matmul(self, problem: Problem) -> Matmul: ...
+
+    def convolution(self, problem: recipe.Problem) -> Plans | None:
+        """cuDNN's plans, if it is installed."""
 
     def capture(self, launches: Sequence[Launch]) -> Launch:
         """All of `launches` as one."""

@@ -2,97 +2,170 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuonnx.compiler.calls import Linear
+from cuonnx.compiler.calls import Linear, Target
 from cuonnx.compiler.fusion import Fusion
-from cuonnx.compiler.plan import Plan
+from cuonnx.compiler.plan import CallLaunch, Plan
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.primitives import BAD_INDEX
+from cuonnx.ir.sliding import Conv
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels import attention, few_rows, fused, matmul
-from cuonnx.kernels.matmul import Problem, Product
+from cuonnx.kernels import attention, few_rows, fused, matmul, recipe
+from cuonnx.kernels.convolution import Convolution
+from cuonnx.kernels.depthwise import Channelwise
+from cuonnx.kernels.matmul import Product
 from cuonnx.kernels.source import Code, Geometry, Kernel
+from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime.buckets import Bounds
 from cuonnx.runtime.device import Device, Launch
 
-Work: TypeAlias = Kernel | Product
-Choose: TypeAlias = Callable[[Problem], int]
+Work: TypeAlias = Kernel | Stencil[Any] | Product
+# Takes a problem, and a function that counts the ways to solve it. The first is the best guess.
+Choose: TypeAlias = Callable[[Hashable, Callable[[], int]], int]
+
+
+class Place(NamedTuple):
+    """Where the launches of one bucket work."""
+
+    addresses: Mapping[Tensor, int]
+    sizes: int  # their address
+    bounds: Bounds
 
 
 class Launcher:
     def __init__(self, plan: Plan, device: Device) -> None:
         self._device = device
-        self.work: dict[Tensor, Work] = {}  # by the root of each launch
-        for launch in (*plan.setup, *plan.launches):
-            if isinstance(launch, Fusion):
-                self.work[launch.root] = fused.generate(launch, plan.storage)
-            elif isinstance(launch.root.op, Linear):
-                self.work[launch.root] = matmul.describe(launch.root)
-            else:
-                self.work[launch.root] = attention.generate(launch.root, plan.storage)
-        self._kernels = {x: work for x, work in self.work.items() if isinstance(work, Kernel)}
+        self.work = {  # by the root of each launch
+            launch.root: _work(launch, plan, device.target)
+            for launch in (*plan.setup, *plan.launches)
+        }
         self._functions: dict[bool, dict[Code, Any]] = {}
         # Kernels write their faults straight to the host, so a call pays no copy to see them.
-        self._checked = [x for x, kernel in self._kernels.items() if kernel.checks]
+        self._checks = {
+            x: work.checks
+            for x, work in self.work.items()
+            if not isinstance(work, Product) and work.checks
+        }
         self._faults = np.zeros(0, np.int32)
-        if self._checked:
-            self._faults = device.allocate_pinned(4 * len(self._checked)).view(np.int32)
+        if self._checks:
+            self._faults = device.allocate_pinned(4 * len(self._checks)).view(np.int32)
             self._faults[:] = 0
         self._no_faults = self._faults.tobytes()
 
-    def bind(
-        self,
-        root: Tensor,
-        addresses: Mapping[Tensor, int],
-        sizes: int,
-        bounds: Bounds,
-        choose: Choose,
-    ) -> Launch:
+    def bind(self, root: Tensor, place: Place, choose: Choose) -> Launch:
         work = self.work[root]
-        pointers = [addresses[x] for x in work.buffers]
-        if isinstance(work, Kernel):
-            fault = self._faults.ctypes.data + 4 * self._checked.index(root) if work.checks else 0
-            geometry = work.geometry(bounds.capacity)
-            return self._bind_code(work.code, geometry, [sizes, fault, *pointers], bounds)
-        problem, operands = work.resolve(pointers, bounds.capacity, bounds.exact)
-        choice, splits = choose(problem), few_rows.splits(problem, self._device.target)
-        if choice >= len(splits):
-            return self._device.matmul(problem).bind(operands, work.op.alpha, choice - len(splits))
-        split, tensor_map = splits[choice], self._device.tensor_map
-        launch = few_rows.launch_of(problem, split, operands, work.op.alpha, tensor_map)
-        return self._bind_code(few_rows.code(work.dtype, split.tile), *launch, bounds)
+        if isinstance(work, Product):
+            return self._bind_product(work, place, choose)
+        if isinstance(work, Stencil):
+            return self._bind_stencil(work, place, choose)
+        geometry = work.geometry(place.bounds.capacity)
+        return self._bind_code(work.code, geometry, self._arguments(root, place), place.bounds)
 
-    def choices(self, problem: Problem) -> int:
-        """How many ways there are to compute a product: ours first, and then the library's."""
-        ours = few_rows.splits(problem, self._device.target)
-        return len(ours) + self._device.matmul(problem).algorithms()
+    def load_rivals(self, bounds: Bounds) -> None:
+        """Compile, side by side, what tuning is about to try one by one."""
+        stencils = [work for work in self.work.values() if isinstance(work, Stencil)]
+        if bounds.sizes is not None:
+            self._load([s.code(way) for s in stencils for way in s.others(bounds.exact)], bounds)
 
     def raise_faults(self) -> None:
         """Report an index that was out of range. The GPU must have finished."""
         if self._faults.tobytes() != self._no_faults:
             first = int(self._faults.nonzero()[0][0])
-            origin = self._kernels[self._checked[first]].checks[self._faults[first] - 1]
+            origin = list(self._checks.values())[first][self._faults[first] - 1]
             self._faults[:] = 0
             raise InvalidArgument(f"{origin}: {BAD_INDEX}")
+
+    def _bind_product(self, work: Product, place: Place, choose: Choose) -> Launch:
+        """Its ways are ours first, and then the library's."""
+        device, bounds = self._device, place.bounds
+        pointers = [place.addresses[x] for x in work.buffers]
+        problem, operands = work.resolve(pointers, bounds.capacity, bounds.exact)
+        splits = few_rows.splits(problem, device.target)
+        choice = choose(problem, lambda: len(splits) + device.matmul(problem).algorithms())
+        if choice >= len(splits):
+            return device.matmul(problem).bind(operands, work.op.alpha, choice - len(splits))
+        split = splits[choice]
+        launch = few_rows.launch_of(problem, split, operands, work.op.alpha, device.tensor_map)
+        return self._bind_code(few_rows.code(work.dtype, split.tile), *launch, bounds)
+
+    def _bind_stencil(self, work: Stencil[Any], place: Place, choose: Choose) -> Launch:
+        """A library needs exact sizes, so only a bucket for one set of them has a choice."""
+        bounds, address = place.bounds, place.addresses.__getitem__
+        capacity = bounds.capacity if bounds.sizes is None else bounds.exact
+        way = work.guess(capacity)
+        if bounds.sizes is not None:
+            ways = list(dict.fromkeys([way, *work.others(capacity)]))
+            problem = (work.code(way).text, *map(bounds.exact, work.anchor.shape), *ways)
+            choice = choose(problem, lambda: len(ways) + len(self._libraries(work, place)))
+            if choice < len(ways):
+                way = ways[choice]
+            elif chosen := self._libraries(work, place)[choice - len(ways) :]:
+                return chosen[0]
+        code, geometry, leading = work.setting(way, capacity, address)
+        arguments = [x if isinstance(x, int) else self._device.tensor_map(x) for x in leading]
+        arguments += self._arguments(work.fusion.root, place)
+        return self._bind_code(code, geometry, arguments, bounds)
+
+    def _libraries(self, work: Stencil[Any], place: Place) -> list[Launch]:
+        """The ways in which cuBLASLt and cuDNN could run a convolution and all of its epilogue."""
+        found = recipe.recognise(work.fusion, work.storage)
+        if found is None:
+            return []
+        problem = found.problem(place.bounds.exact)
+        pointers = found.pointers(place.bounds.exact, place.addresses.__getitem__)
+        launches = []
+        if product := problem.as_product():
+            operands, library = matmul.Pointers(*pointers[:4]), self._device.matmul(product)
+            launches = [
+                library.bind(operands, 1.0, rank) for rank in range(min(library.algorithms(), 3))
+            ]
+        plans = self._device.convolution(problem)
+        return (
+            launches + [plans.bind(pointers, rank) for rank in range(len(plans))]
+            if plans
+            else launches
+        )
+
+    def _arguments(self, root: Tensor, place: Place) -> list[int | bytes]:
+        fault = (
+            self._faults.ctypes.data + 4 * list(self._checks).index(root)
+            if root in self._checks
+            else 0
+        )
+        return [place.sizes, fault, *(place.addresses[x] for x in self.work[root].buffers)]
 
     def _bind_code(
         self, code: Code, geometry: Geometry, arguments: list[int | bytes], bounds: Bounds
     ) -> Launch:
-        function = self._load(wide=bounds.wide)[code]
+        function = self._load([code], bounds)[code]
         return self._device.bind(function, geometry, code.shared_bytes, arguments)
 
-    def _load(self, *, wide: bool) -> dict[Code, Any]:
-        """Everything that any size may call for, so that no later call has to compile."""
-        if wide not in self._functions:
-            codes = [kernel.code for kernel in self._kernels.values()]
-            weighted = {w.dtype for w in self.work.values() if isinstance(w, Product) and w.weights}
-            for dtype in sorted(weighted, key=str):
-                if few_rows.serves(dtype, self._device.target):
-                    codes += [few_rows.code(dtype, tile) for tile in few_rows.TILES]
-            functions = self._device.load(codes, wide=wide)
-            self._functions[wide] = dict(zip(codes, functions, strict=True))
-        return self._functions[wide]
+    def _load(self, codes: Iterable[Code], bounds: Bounds) -> dict[Code, Any]:
+        """The first time, it loads all that any size may call for, so no later call has to compile."""
+        if bounds.wide not in self._functions:
+            codes = [*codes, *(code for work in self.work.values() for code in self._usual(work))]
+        functions = self._functions.get(bounds.wide, {})
+        if new := [code for code in dict.fromkeys(codes) if code not in functions]:
+            functions.update(zip(new, self._device.load(new, wide=bounds.wide), strict=True))
+        return self._functions.setdefault(bounds.wide, functions)
+
+    def _usual(self, work: Work) -> list[Code]:
+        if isinstance(work, Product):
+            ours = work.weights and few_rows.serves(work.dtype, self._device.target)
+            return [few_rows.code(work.dtype, tile) for tile in few_rows.TILES if ours]
+        return work.usual() if isinstance(work, Stencil) else [work.code]
+
+
+def _work(launch: Fusion | CallLaunch, plan: Plan, target: Target) -> Work:
+    if isinstance(launch, CallLaunch):
+        if isinstance(launch.root.op, Linear):
+            return matmul.describe(launch.root)
+        return attention.generate(launch.root, plan.storage)
+    if launch.anchor is None:
+        return fused.generate(launch, plan.storage)
+    kind = Convolution if isinstance(launch.anchor.op, Conv) else Channelwise
+    return kind(launch, plan.storage, target)

@@ -1,6 +1,6 @@
-"""Chooses how to compute each matrix product, by timing whole replays.
+"""Chooses how to compute each matrix product, convolution and pool, by timing whole replays.
 
-A product timed alone finds its weights in the cache and no neighbour to overlap with, so it
+One timed alone finds its weights in the cache and no neighbour to overlap with, so it
 ranks the algorithms differently from a real call.
 """
 
@@ -8,40 +8,39 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from cuonnx.kernels import cache
-from cuonnx.kernels.matmul import Problem
 from cuonnx.runtime.device import Device, Launch
 
-CALLS_FOR_EACH_PROBLEM = 500  # tuning takes about as long as this many calls, for each Problem
+CALLS_FOR_EACH_PROBLEM = 500  # tuning takes about as long as this many calls, for each problem
 _REPEATS = 9
 _LEAST_GAIN = 0.002
 
 
 class Tuner:
     def __init__(self, device: Device, *, enabled: bool) -> None:
-        self._device, self._enabled = device, enabled
-        self._choices: dict[Problem, int | None] = {}
+        self._device, self.enabled = device, enabled
+        self._choices: dict[Hashable, int | None] = {}
 
-    def choice(self, problem: Problem) -> int:
+    def choice(self, problem: Hashable) -> int:
         """Which of the ways to compute `problem` to use. The first is the best guess."""
         return self._tuned(problem) or 0
 
-    def untuned(self, problems: Iterable[Problem]) -> list[Problem]:
-        return [problem for problem in problems if self._enabled and self._tuned(problem) is None]
+    def untuned(self, problems: Iterable[Hashable]) -> list[Hashable]:
+        return [problem for problem in problems if self.enabled and self._tuned(problem) is None]
 
     def tune(
-        self,
-        problems: Iterable[Problem],
-        count: Callable[[Problem], int],
-        capture: Callable[[], Launch],
+        self, problems: Mapping[Hashable, Callable[[], int]], capture: Callable[[], Launch]
     ) -> None:
-        """`capture` makes a replay with the present choices, which must be harmless to run."""
+        """Each problem comes with a function that counts its ways.
+
+        `capture` makes a replay with the present choices, which must be harmless to run.
+        """
         for problem in self.untuned(problems):
             replays = []
             try:
-                for rank in range(count(problem)):
+                for rank in range(problems[problem]()):
                     self._choices[problem] = rank
                     replays.append(capture())
             finally:
@@ -53,13 +52,13 @@ class Tuner:
             best = self._choices[problem] = seconds.index(min(seconds))
             cache.store(self._key(problem), bytes([best]))
 
-    def _tuned(self, problem: Problem) -> int | None:
-        if self._enabled and problem not in self._choices:
+    def _tuned(self, problem: Hashable) -> int | None:
+        if self.enabled and problem not in self._choices:
             stored = cache.load(self._key(problem))
             self._choices[problem] = stored[0] if stored else None
         return self._choices.get(problem)
 
-    def _key(self, problem: Problem) -> str:
+    def _key(self, problem: Hashable) -> str:
         return f"{self._device.identity}: {problem}"
 
     def _time(self, replay: Launch) -> float:

@@ -8,7 +8,7 @@ from cuonnx.ir import primitives as p
 from cuonnx.ir.tensor import Tensor
 from cuonnx.runtime.buckets import Bounds, needs_wide_indices
 from cuonnx.runtime.device import Device, Memory, aligned
-from cuonnx.runtime.launching import Launcher
+from cuonnx.runtime.launching import Launcher, Place
 from cuonnx.runtime.transfers import Transfers
 
 
@@ -63,7 +63,7 @@ class Weights:
                     scratch[x], placed = self._allocate([x], plan)
                     self._upload(placed)
                     addresses |= placed
-            launcher.bind(root, addresses, 0, bounds, lambda problem: 0)(self._device.stream)
+            launcher.bind(root, Place(addresses, 0, bounds), lambda *_: 0)(self._device.stream)
             self._transfers.finish()
             for x in buffers:
                 if last_use[x] is root:

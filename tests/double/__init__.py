@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import struct
 import threading
 import weakref
@@ -10,6 +11,7 @@ import numpy as np
 
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import computed
+from cuonnx.ir.sliding import Conv, Window
 from cuonnx.kernels.source import pack_arguments
 from tests.double import build
 
@@ -89,6 +91,35 @@ class Matmul:
         return launch
 
 
+class Plans:
+    """What stands for cuDNN."""
+
+    def __init__(self, device, problem):
+        self.device, self.problem = device, problem
+
+    def __len__(self):
+        return 1
+
+    def bind(self, pointers, choice):
+        dtype, images, strides, result, windows, groups, bias, residual, limits = self.problem
+        taps = [window.taps for window in windows] or [1]
+
+        def dense(address, *shape):
+            steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+            return self.device.view(address, dtype, shape, steps)
+
+        def launch(stream):
+            x = self.device.view(pointers.images, dtype, images, strides).astype("f4")
+            w = dense(pointers.weights, result[-1], *taps, images[-1] // groups).astype("f4")
+            x, shape = (x, result) if windows else (x[None], (1, *result))
+            y = Conv(windows or (Window(1),), groups).evaluate(np, shape, x, w)
+            y += dense(pointers.bias, result[-1]).astype("f4") if bias else 0
+            y += dense(pointers.residual, *shape).astype("f4") if residual else 0
+            dense(pointers.result, *shape)[...] = y.clip(*limits)
+
+        return launch
+
+
 class CpuDevice:
     xp = ArrayModule()
     identity = "the test double"
@@ -164,6 +195,9 @@ class CpuDevice:
 
     def matmul(self, problem):
         return Matmul(self, problem)
+
+    def convolution(self, problem):
+        return Plans(self, problem)
 
     def capture(self, launches):
         launches = list(launches)

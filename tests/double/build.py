@@ -33,7 +33,7 @@ def entry_points(sources, names):
     """For each kernel, a function that takes its pointers as an array."""
     fibers()
     prologue = sources[0].partition("#include")[0]
-    parts = [prologue, '#include "attention.cu"', '#include "few_rows.cu"']
+    parts = [prologue, *(f'#include "{name}"' for name in headers() if name.endswith(".cu"))]
     for n, (source, name) in enumerate(zip(sources, names, strict=True)):
         body = re.sub(r'#include.*|extern "C"', "", source.removeprefix(prologue))
         parts.append(f"namespace k{n} {{ {body} }}")

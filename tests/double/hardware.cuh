@@ -20,6 +20,8 @@ LIBM(tanh) LIBM(asinh) LIBM(acosh) LIBM(atanh) LIBM2(pow) LIBM2(fmod)
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 #define fmaf __builtin_fmaf
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 #define quick_reciprocal(x) (1.f / (x))
 #define quick_exp2 __builtin_exp2f
 

@@ -40,7 +40,7 @@ struct Arrival {
     }
 };
 
-inline void begin_wide_mmas() {}
+template <class... Registers> void begin_wide_mmas(Registers&...) {}
 inline void close_wide_mma_group() {}
 template <int StillRunning, int N> void wait_for_wide_mma_groups(float (&)[N][4]) {}
 
@@ -54,3 +54,19 @@ void start_wide_mma(T, float (&c)[N][4], const void* a, const void* b) {
             for (int k = 0; k < 8; ++k) c[n][i] += product<T>(word(a, row, k), word(b, column, k));
         }
 }
+
+template <int Width, class T>
+void wide_mma_from_registers(float (*c)[4], const unsigned (&a)[4], const void* b) {
+    struct Registers { unsigned a[4]; };
+    const Registers* lanes = from_lanes(Registers{{a[0], a[1], a[2], a[3]}});
+    for (int n = 0; n < Width / 8; ++n)
+        for (int i = 0; i < 4; ++i)
+            for (int k = 0; k < 8; ++k) {
+                const unsigned right = *(const unsigned*)swizzled(b, 8 * n + lane_id() % 4 * 2 + i % 2, 4 * k);
+                c[n][i] += product<T>(lanes[lane_id() / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2], right);
+            }
+}
+template <class T, class... Operands>
+void start_wide_mma_64(T, const Operands&... all) { wide_mma_from_registers<64, T>(all...); }
+template <class T, class... Operands>
+void start_wide_mma_16(T, const Operands&... all) { wide_mma_from_registers<16, T>(all...); }

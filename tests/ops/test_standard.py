@@ -9,7 +9,15 @@ import pytest
 
 import cuonnx
 from cuonnx.ops import registry
-from tests.support import assert_close, open_session
+from tests.support import assert_close, open_session, oracle
+
+# onnx 1.23 and 1.24 expect different results of these, so onnxruntime decides.
+DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 @functools.cache
@@ -38,6 +46,7 @@ def check(case, tier):
     session = open_session(case.model, tier)
     for inputs, outputs in case.data_sets:
         feeds = {d.name: as_array(x) for d, x in zip(case.model.graph.input, inputs, strict=True)}
+        outputs = oracle(case.model).run(None, feeds) if case.name in DISPUTED else outputs
         for actual, expected in zip(session.run(None, feeds), map(as_array, outputs), strict=True):
             assert actual.dtype == expected.dtype, case.name
             # The expected values of these types were rounded at every step, and ours only once.

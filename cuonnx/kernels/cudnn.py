@@ -1,0 +1,136 @@
+"""cuDNN's fused convolutions, as rivals for our own kernel. Importing this needs cuDNN."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cudnn
+
+from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from cuonnx.ir.sliding import Window
+from cuonnx.kernels.cublaslt import WORKSPACE_BYTES
+from cuonnx.kernels.recipe import UNLIMITED, Pointers, Problem
+
+_MOST_PLANS = 3
+_TYPES = {FLOAT32: "FLOAT", FLOAT16: "HALF", BFLOAT16: "BFLOAT16"}
+_UNWANTED = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
+
+
+class Library:
+    def __init__(self, workspace: int, *, tf32: bool) -> None:
+        self.handle = cudnn.create_handle()
+        self.workspace = workspace
+        self.tf32 = tf32
+        weakref.finalize(self, cudnn.destroy_handle, self.handle).atexit = False
+
+
+class Plans:
+    """The library's best guesses for one Problem. It may have none."""
+
+    def __init__(self, library: Library, problem: Problem) -> None:
+        self._library = library
+        self._graph, self._tensors = _describe(problem, library.handle)
+        self._built: list[int] = []
+        graph = self._graph
+        exact = problem.dtype == FLOAT32 and not library.tf32
+        notes = [*_UNWANTED, *["TENSOR_CORE", "DOWN_CONVERT_INPUTS"] * exact]
+        try:
+            graph.validate()
+            graph.build_operation_graph()
+            graph.create_execution_plans([cudnn.heur_mode.A])
+            graph.deselect_numeric_notes([getattr(cudnn.numerical_note, name) for name in notes])
+            # Each of these would take a second to compile.
+            graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
+        except cudnn.cudnnGraphNotSupportedError:
+            return
+        for index in range(graph.get_execution_plan_count()):
+            if len(self._built) < _MOST_PLANS and self._builds(index):
+                self._built.append(index)
+
+    def __len__(self) -> int:
+        return len(self._built)
+
+    def bind(self, pointers: Pointers, choice: int) -> Callable[[int], None]:
+        library, index = self._library, self._built[choice]
+        buffers = {
+            tensor.get_uid(): getattr(pointers, name) for name, tensor in self._tensors.items()
+        }
+
+        def launch(stream: int) -> None:
+            cudnn.set_stream(library.handle, stream)
+            self._graph.execute_plan_at_index(buffers, library.workspace, index, library.handle)
+
+        return launch
+
+    def _builds(self, index: int) -> bool:
+        try:
+            self._graph.build_plan_at_index(index)
+        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError):
+            return False
+        return bool(self._graph.get_workspace_size_plan_at_index(index) <= WORKSPACE_BYTES)
+
+
+def _describe(problem: Problem, handle: int) -> tuple[Any, dict[str, Any]]:
+    """The graph, and its tensors by their names in Pointers."""
+    kind, wide = getattr(cudnn.data_type, _TYPES[problem.dtype]), cudnn.data_type.FLOAT
+    graph = cudnn.pygraph(
+        io_data_type=kind, intermediate_data_type=wide, compute_data_type=wide, handle=handle
+    )
+    images, strides, result, windows = (
+        problem.images,
+        problem.strides,
+        problem.result,
+        problem.windows,
+    )
+    if not windows:  # The rows of a product become one line of pixels.
+        images, strides, result, windows = (1, *images), (0, *strides), (1, *result), (Window(1),)
+    if len(windows) == 1:  # The library has no images of one axis.
+        images, result = ((shape[0], 1, *shape[1:]) for shape in (images, result))
+        strides, windows = (strides[0], 0, *strides[1:]), (Window(1), *windows)
+
+    weights = (result[-1], *(window.taps for window in windows), images[-1] // problem.groups)
+    tensors = {
+        "images": graph.tensor(**_layout(images, strides)),
+        "weights": graph.tensor(**_layout(weights)),
+    }
+    axes = zip(windows, images[1:], result[1:], strict=False)
+    y = graph.conv_fprop(
+        image=tensors["images"],
+        weight=tensors["weights"],
+        pre_padding=[-window.start for window in windows],
+        post_padding=[_after(*axis) for axis in axes],
+        stride=[window.stride for window in windows],
+        dilation=[window.dilation for window in windows],
+    )
+    if problem.residual:
+        tensors["residual"] = graph.tensor(**_layout(result))
+        y = graph.add(a=y, b=tensors["residual"])
+    if problem.bias:
+        tensors["bias"] = graph.tensor(**_layout((*[1] * (len(result) - 1), result[-1])))
+        y = graph.bias(input=y, bias=tensors["bias"])
+    if problem.limits != UNLIMITED:
+        least, most = problem.limits
+        clips = {"lower_clip": least} if least else {}
+        y = graph.relu(input=y, **clips, **({"upper_clip": most} if most < math.inf else {}))
+    layout = _layout(result)
+    y.set_output(True).set_data_type(kind).set_dim(layout["dim"]).set_stride(layout["stride"])
+    return graph, tensors | {"result": y}
+
+
+def _after(window: Window, inputs: int, outputs: int) -> int:
+    """The padding after the input: as much as before it, if that gives these outputs."""
+    least = max(int(window.start + window.span(outputs)) - inputs, 0)
+    most = int(window.start + window.span(outputs + 1)) - 1 - inputs
+    return min(max(int(-window.start), least), most)
+
+
+def _layout(shape: Sequence[int], strides: Sequence[int] = ()) -> dict[str, list[int]]:
+    """A channels-last tensor as the library wants it: channels second, and no stride of 0."""
+    steps = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        steps[axis] = (strides[axis] if strides else 0) or steps[axis + 1] * shape[axis + 1]
+    order = [0, len(shape) - 1, *range(1, len(shape) - 1)]
+    return {"dim": [shape[axis] for axis in order], "stride": [steps[axis] for axis in order]}

@@ -1,0 +1,113 @@
+"""Describes a convolution and its epilogue in the terms of a library, where that can be done."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cuonnx.compiler.fusion import Fusion
+from cuonnx.compiler.matching import either_way
+from cuonnx.compiler.operands import contiguous, strided
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import FLOAT64, DType
+from cuonnx.ir.sliding import Conv, Window
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels import matmul
+from cuonnx.kernels.source import Capacity
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on. Shapes are channels-last, and the result is dense."""
+
+    dtype: DType
+    images: p.Extents
+    strides: p.Extents
+    result: p.Extents
+    windows: tuple[Window, ...]
+    groups: int
+    bias: bool
+    residual: bool
+    limits: tuple[float, float]  # to which the result is clipped
+
+    def as_product(self) -> matmul.Problem | None:
+        if self.windows or self.groups > 1 or self.residual or self.limits != UNLIMITED:
+            return None
+        (rows, inner), columns = self.images, self.result[1]
+        a = matmul.Layout(max(self.strides[0], inner), True, 0, 16)
+        b = matmul.Layout(inner, False, 0, 256)
+        sizes = (1, rows, columns, inner)
+        return matmul.Problem(self.dtype, *sizes, a, b, self.bias, gelu=False, weights=False)
+
+
+class Pointers(NamedTuple):
+    result: int
+    images: int
+    weights: int
+    bias: int
+    residual: int
+
+
+UNLIMITED = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`clip(convolution + bias + residual)`, with symbolic sizes."""
+
+    result: Tensor
+    convolution: Tensor
+    residual: Tensor | None
+    limits: tuple[float, float]
+
+    def problem(self, exact: Capacity) -> Problem:
+        x = self.convolution
+        view = strided(x.args[0])
+        assert view
+        assert isinstance(x.op, Conv)
+        images, strides, result = (
+            (*map(exact, s),) for s in (x.args[0].shape, view.strides, x.shape)
+        )
+        op = x.op.with_sizes(exact)
+        extras = (len(x.args) == 3, self.residual is not None, self.limits)
+        return Problem(x.dtype, images, strides, result, op.windows, op.groups, *extras)
+
+    def pointers(self, exact: Capacity, address: Callable[[Tensor], int]) -> Pointers:
+        images, weights, *bias = self.convolution.args
+        view = strided(images)
+        assert view
+        first = address(images.base) + exact(view.offset) * images.dtype.itemsize
+        optional = (address(y.base) if y else 0 for y in (next(iter(bias), None), self.residual))
+        return Pointers(address(self.result), first, address(weights.base), *optional)
+
+
+def recognise(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Recipe | None:
+    anchor, x = fusion.anchor, _unshaped(fusion.root)
+    if not (anchor and isinstance(anchor.op, Conv)) or anchor.dtype == FLOAT64:
+        return None
+    limits = {"max": -math.inf, "min": math.inf}
+    for function in ("min", "max"):
+        for y, limit in either_way(x, function):
+            if limit.scalar is not None:
+                x, limits[function] = _unshaped(y), limit.scalar
+    residual = None
+    for y, other in either_way(x, "add"):
+        stored = other.base in fusion.reads and storage[other.base] == anchor.dtype
+        if (
+            _unshaped(y) is anchor
+            and other.shape == y.shape
+            and stored
+            and contiguous(other) is other
+        ):
+            x, residual = anchor, other
+    whole = x is anchor and len(fusion.writes) == 1 and storage[fusion.root] == anchor.dtype
+    if whole and limits["max"] <= limits["min"]:
+        return Recipe(fusion.root, anchor, residual, (limits["max"], limits["min"]))
+    return None
+
+
+def _unshaped(x: Tensor) -> Tensor:
+    while isinstance(x.op, p.Reshape):
+        x = x.args[0]
+    return x

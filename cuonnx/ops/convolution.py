@@ -1,0 +1,171 @@
+"""Convolutions and their transposes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import FLOATS
+from cuonnx.ir.expr import Dim, Shape, ceil_divide, product
+from cuonnx.ir.functions import channels_first, channels_last, concat, convolve, take
+from cuonnx.ir.sliding import Window
+from cuonnx.ir.tensor import Tensor, constant, full
+from cuonnx.ops.registry import Ints, op
+from cuonnx.ops.windows import explicit_pads, leading_share, per_axis, place, unplaced
+
+
+@op()
+def Conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    w = _checked_weights(x, w, group, kernel_shape)
+    if x.shape[1] != w.shape[1] * group:
+        raise InvalidArgument(f"the weights take {w.shape[1] * group} channels, not {x.shape[1]}")
+    _check_bias(b, w.shape[0], x)
+    windows = unplaced([*map(int, w.shape[2:])], strides, dilations, x.rank - 2)
+    placed, outputs, _ = place(x.shape[2:], windows, auto_pad, pads)
+    return channels_first(convolve(channels_last(x), channels_last(w), placed, outputs, group, b))
+
+
+@op()
+def ConvTranspose(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    w, rank = _checked_weights(x, w, group, kernel_shape), x.rank - 2
+    if x.shape[1] != w.shape[0]:
+        raise InvalidArgument(f"the weights take {w.shape[0]} channels, not {x.shape[1]}")
+    _check_bias(b, w.shape[1] * group, x)
+    if len(output_shape) == x.rank:
+        output_shape = output_shape[2:]
+    windows = unplaced([*map(int, w.shape[2:])], strides, dilations, rank)
+    starts: list[Dim] = []
+    sizes: list[Dim] = []
+    for size, window, extra, wanted, (before, after) in zip(
+        x.shape[2:],
+        windows,
+        per_axis("output_padding", output_padding, rank, 0),
+        per_axis("output_shape", output_shape, rank, 1),
+        explicit_pads(auto_pad, pads, rank),
+        strict=True,
+    ):
+        whole = window.span(size) + extra
+        if output_shape or auto_pad.startswith("SAME"):
+            sizes.append(wanted if output_shape else size * window.stride)
+            starts.append(leading_share(max(whole - sizes[-1], 0), auto_pad))
+        else:
+            sizes.append(whole - before - after)
+            starts.append(before)
+    if any(size < 1 for size in sizes):
+        raise InvalidArgument(f"the padding leaves an output of {sizes}")
+    y = _spread(channels_last(x), w, group, windows, starts, sizes)
+    return channels_first(y + b if b else y)
+
+
+def _checked_weights(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> Tensor:
+    """`w` with a fixed shape."""
+    if x.rank < 3 or w.rank != x.rank or w.dtype != x.dtype or x.dtype not in FLOATS:
+        raise InvalidArgument("it needs floats of one type and one rank, which is 3 or more")
+    w = w.reshaped(tuple(map(int, w.shape)))
+    if group < 1 or w.shape[0] % group:
+        raise InvalidArgument(f"{w.shape[0]} channels do not make {group} groups")
+    if 0 in w.shape[2:] or (kernel_shape and tuple(kernel_shape) != w.shape[2:]):
+        raise InvalidArgument(f"the weights do not hold a kernel of shape {list(kernel_shape)}")
+    return w
+
+
+def _check_bias(b: Tensor | None, channels: Dim, x: Tensor) -> None:
+    if b and (b.shape != (channels,) or b.dtype != x.dtype):
+        raise InvalidArgument(f"the bias must be {x.dtype}[{channels}]")
+
+
+class _Phases(NamedTuple):
+    """Neighbouring remainders of an output position by the stride, which read the same inputs."""
+
+    taps: list[list[int]]  # for each phase, the tap that meets each of those inputs
+    window: Window
+
+
+def _phases(window: Window, first: Dim) -> list[_Phases]:
+    """Tap `t` takes input `i` to output `i * stride + t * dilation`, so it serves one phase."""
+    taps, stride, dilation, _ = window
+    serving: list[list[int]] = [[] for _ in range(stride)]
+    for tap in reversed(range(taps)):
+        serving[tap * dilation % stride].append(tap)
+    runs = []
+    for lags, run in groupby(serving, lambda own: [tap * dilation // stride for tap in own]):
+        step = lags[0] - lags[1] if len(lags) > 1 else 1
+        runs.append(_Phases(list(run), Window(len(lags), 1, step, first - max(lags, default=0))))
+    return runs
+
+
+def _spread(
+    x: Tensor,
+    w: Tensor,
+    groups: int,
+    windows: Sequence[Window],
+    starts: Sequence[Dim],
+    sizes: Sequence[Dim],
+) -> Tensor:
+    """A box of the whole transposed convolution, as ordinary convolutions whose results interleave.
+
+    Nothing is multiplied by an inserted zero.
+    """
+    rank, batch, channels = len(windows), x.shape[0], w.shape[1] * groups
+    firsts = [start // window.stride for start, window in zip(starts, windows, strict=True)]
+    skipped = [start % window.stride for start, window in zip(starts, windows, strict=True)]
+    steps = [
+        ceil_divide(a + n, win.stride) for a, n, win in zip(skipped, sizes, windows, strict=True)
+    ]
+    space = range(1, rank + 1)
+
+    def part(w: Tensor, chosen: tuple[_Phases, ...]) -> Tensor:
+        """[batch, *steps, group, *phases, channel], for all the phases that begin with `chosen`."""
+        if (axis := len(chosen)) < rank:
+            parts = [
+                part(take(w, constant(np.array(run.taps, np.int64)), 3 + 2 * axis), (*chosen, run))
+                for run in _phases(windows[axis], firsts[axis])
+            ]
+            return concat(parts, rank + 2 + axis)
+        # It is [group, input, output, phase, tap, phase, tap, ...].
+        w = w.permute([0, *range(3, w.rank, 2), 2, *range(4, w.rank, 2), 1])
+        outputs: Shape = w.shape[: rank + 2]
+        if 0 in w.shape:
+            return full((batch, *steps, *outputs), 0, x.dtype)
+        filters = w.reshaped((product(outputs), *w.shape[rank + 2 :]))
+        y = convolve(x, filters, [run.window for run in chosen], tuple(steps), groups)
+        return y.reshaped((batch, *steps, *outputs))
+
+    y = part(w.reshaped((groups, w.shape[0] // groups, *w.shape[1:])), ())
+    y = y.permute(
+        [0, *(n for axis in space for n in (axis, rank + 1 + axis)), rank + 1, y.rank - 1]
+    )
+    y = y.reshaped(
+        (batch, *(n * win.stride for n, win in zip(steps, windows, strict=True)), channels)
+    )
+    for axis, start, size in zip(space, skipped, sizes, strict=True):
+        y = y.slice(axis, start, size)
+    return y

@@ -1,0 +1,185 @@
+"""Resize and Upsample, one axis after another.
+
+Coordinates are worked out in float32 and in onnxruntime's order, so that a position half-way
+between two pixels falls on the same side in both engines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, limits
+from cuonnx.ir.expr import Dim
+from cuonnx.ir.functions import clamp, floor, iota, maximum, minimum, take, where
+from cuonnx.ir.tensor import Tensor, apply, as_tensor, constant, from_sizes, normal_axes
+from cuonnx.ops.interpolation import cubic_weight, linear_weight
+from cuonnx.ops.registry import Dims, Ints, Read, one_of, op
+from cuonnx.ops.shapes import checked_shape
+
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda at: apply("ceil", at - 0.5),
+    "round_prefer_ceil": lambda at: floor(at + 0.5),
+    "floor": floor,
+    "ceil": partial(apply, "ceil"),
+}
+# From output positions, the scale, and the lengths before and after, to input positions.
+_TRANSFORMS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
+    "asymmetric": lambda i, scale, old, new: i / scale,
+    "half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5,
+    "half_pixel_symmetric": lambda i, scale, old, new: (
+        old / 2 * (1 - new / (scale * old)) + (i + 0.5) / scale - 0.5
+    ),
+    "pytorch_half_pixel": lambda i, scale, old, new: where(new > 1, (i + 0.5) / scale - 0.5, 0),
+    "tf_half_pixel_for_nn": lambda i, scale, old, new: (i + 0.5) / scale,
+    "align_corners": lambda i, scale, old, new: i * (old - 1) / maximum(new - 1, 1),
+}
+_CROP = "tf_crop_and_resize"
+_MOST_UNROLLED = 4  # taps; more are summed by a reduction
+
+
+@op(since=11)
+def Resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Dims = (),
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    read: Read,
+) -> Tensor:
+    transform = coordinate_transformation_mode
+    one_of("coordinate_transformation_mode", transform, [*_TRANSFORMS, _CROP])
+    one_of("mode", mode, ["nearest", "linear", "cubic"])
+    one_of("nearest_mode", nearest_mode, _ROUNDINGS)
+    normal_axes(axes, x.rank)
+    axes = [x.axis(axis) for axis in axes or range(x.rank)]
+    old = [x.shape[axis] for axis in axes]
+    changes = _changes(old, scales, sizes, keep_aspect_ratio_policy, read)
+
+    exact = x.dtype in FLOATS or mode == "nearest"
+    y = x if exact else x.cast(FLOAT64)
+    real = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+    outside = []
+    for n, (axis, size, (length, scale)) in enumerate(zip(axes, old, changes, strict=True)):
+        if transform == _CROP:
+            at = _cropped(roi, n, len(axes), size, length).cast(real)
+            outside.append(_along((at < 0) | (at > size - 1), axis, x.rank))
+        elif scale:
+            lengths = as_tensor(size, real), as_tensor(length, real)
+            at = _TRANSFORMS[transform](iota(length).cast(real), scale.cast(real), *lengths)
+        else:
+            continue
+        if mode == "nearest":
+            y = take(y, _index(_ROUNDINGS[nearest_mode](at), size), axis)
+            continue
+        weigh = linear_weight if mode == "linear" else partial(cubic_weight, a=cubic_coeff_a)
+        reach = 1 if mode == "linear" else 2
+        shrink = minimum(scale, 1).cast(real) if antialias and scale else as_tensor(1, real)
+        reach = int(read(apply("ceil", reach / shrink).cast(INT64))[0])
+        positions = floor(at).unsqueeze(1) + (iota(2 * reach) + (1 - reach)).cast(real)
+        weights = weigh(abs(positions - at.unsqueeze(1)) * shrink)
+        if exclude_outside:
+            weights = where((positions < 0) | (positions > size - 1), 0, weights)
+        if exclude_outside or antialias:
+            weights /= weights.sum(1)
+        y = _blend(y, axis, _index(positions, size), weights.cast(y.dtype, rounds=False))
+    for mask in outside:
+        y = where(mask, extrapolation_value, y)
+    return y if exact else clamp(apply("rint", y), *limits(x.dtype)).cast(x.dtype)
+
+
+@op(since=9, name="Upsample")
+@op(since=10, name="Resize")
+def _early_resize(x: Tensor, scales: Tensor, *, mode: str = "nearest", read: Read) -> Tensor:
+    """Its nearest pixel is the one before when it enlarges, and the one after when it shrinks."""
+    resize = partial(Resize, coordinate_transformation_mode="asymmetric", mode=mode, read=read)
+    if mode != "nearest":
+        return resize(x, scales=scales)
+    x = resize(x, scales=minimum(scales, 1), nearest_mode="ceil")
+    return resize(x, scales=maximum(scales, 1), nearest_mode="floor")
+
+
+@op(since=7)
+def Upsample(x: Tensor, *, scales: Sequence[float], mode: str = "nearest", read: Read) -> Tensor:
+    return _early_resize(x, constant(np.array(scales, FLOAT32)), mode=mode, read=read)
+
+
+def _changes(
+    old: Dims, scales: Tensor | None, sizes: Dims, policy: str, read: Read
+) -> list[tuple[Dim, Tensor | None]]:
+    """The new length of each axis, and its scale unless that is 1."""
+    one_of("keep_aspect_ratio_policy", policy, ["stretch", "not_larger", "not_smaller"])
+    scales = scales if scales and scales.size != 0 else None
+    if bool(scales) == bool(sizes) or (scales.shape if scales else (len(sizes),)) != (len(old),):
+        raise InvalidArgument(f"it needs either {len(old)} scales or {len(old)} sizes")
+    before = from_sizes(old, (len(old),)).cast(FLOAT32)
+    new: Dims
+    if scales is None:
+        new, scales = checked_shape(sizes), from_sizes(sizes, (len(old),)).cast(FLOAT32) / before
+        if policy == "stretch":
+            kept = [a == b for a, b in zip(old, new, strict=True)]
+        else:
+            scales = (scales.min(0) if policy == "not_larger" else scales.max(0)).broadcast(
+                [len(old)]
+            )
+            new, kept = read(floor(before * scales + 0.5).cast(INT64)), [False] * len(old)
+    else:
+        if not all(read(scales > 0)):
+            raise InvalidArgument("a scale is not positive")
+        kept = [*map(bool, read(scales.equals(1)))]
+        new = _scaled(old, scales, read) or read((before * scales).cast(INT64))
+    return [
+        (a, None) if same else (b, take(scales, constant(np.array(n)), 0))
+        for n, (a, b, same) in enumerate(zip(old, new, kept, strict=True))
+    ]
+
+
+def _scaled(old: Dims, scales: Tensor, read: Read) -> Dims:
+    """Lengths that stay expressions of the old ones, if no product with a scale needs rounding."""
+    ratios = [float(scale).as_integer_ratio() for scale in read(scales)] if scales.static else []
+    if all(denominator <= 64 for _, denominator in ratios):
+        return [size * n // d for size, (n, d) in zip(old, ratios, strict=False)]
+    return ()
+
+
+def _cropped(roi: Tensor | None, n: int, count: int, size: Dim, length: Dim) -> Tensor:
+    if not roi or roi.shape != (2 * count,):
+        raise InvalidArgument(f"{_CROP} needs a roi of {2 * count} values")
+    first, last = (roi.slice(0, at, 1).cast(FLOAT32) for at in (n, count + n))
+    span, steps = as_tensor(size - 1, FLOAT32), as_tensor(length - 1, FLOAT32)
+    spread = first * span + iota(length).cast(FLOAT32) * (last - first) * span / steps
+    return where(steps > 0, spread, (first + last) * 0.5 * span)
+
+
+def _blend(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sums along one axis, for `positions` and `weights` of [output, tap]."""
+    taps = int(positions.shape[1])
+    if taps > _MOST_UNROLLED:
+        terms = take(x, positions, axis) * _along(weights, axis, x.rank + 1)
+        return terms.sum(axis + 1).squeeze(axis + 1)
+    first, *others = (
+        take(x, positions.slice(1, tap, 1).squeeze(1), axis)
+        * _along(weights.slice(1, tap, 1).squeeze(1), axis, x.rank)
+        for tap in range(taps)
+    )
+    return sum(others, first)
+
+
+def _index(position: Tensor, size: Dim) -> Tensor:
+    return clamp(position.cast(INT64), 0, size - 1)
+
+
+def _along(x: Tensor, axis: int, rank: int) -> Tensor:
+    return x.reshaped((*x.shape, *[1] * (rank - axis - x.rank)))

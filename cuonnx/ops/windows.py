@@ -1,0 +1,70 @@
+"""The attributes that convolutions and pools share, and where they put the windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.expr import Dim, Shape, ceil_divide
+from cuonnx.ir.sizes import settled
+from cuonnx.ir.sliding import Window
+from cuonnx.ops.registry import Ints, one_of
+
+
+class Placement(NamedTuple):
+    windows: tuple[Window, ...]
+    outputs: Shape
+    ends: Shape  # of the padded input
+
+
+def per_axis(name: str, values: Ints, count: int, least: int) -> Ints:
+    """An attribute that has `count` values, and defaults to the least that they may be."""
+    if values and (len(values) != count or min(values) < least):
+        raise InvalidGraph(f"{name} must be {count} values of {least} or more, not {list(values)}")
+    return values or [least] * count
+
+
+def unplaced(kernel_shape: Ints, strides: Ints, dilations: Ints, rank: int) -> list[Window]:
+    given = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
+    return [*map(Window, *(per_axis(name, values, rank, 1) for name, values in given.items()))]
+
+
+def explicit_pads(auto_pad: str, pads: Ints, rank: int) -> list[tuple[int, int]]:
+    one_of("auto_pad", auto_pad, ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
+    pads = per_axis("pads", pads if auto_pad == "NOTSET" else (), 2 * rank, 0)
+    return list(zip(pads[:rank], pads[rank:], strict=True))
+
+
+def leading_share(total: Dim, auto_pad: str) -> Dim:
+    """The part of some automatic padding that goes before the data."""
+    return total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+
+
+def place(
+    sizes: Shape, windows: Sequence[Window], auto_pad: str, pads: Ints, ceil_mode: int = 0
+) -> Placement:
+    placed, outputs, ends = [], [], []
+    before: Dim
+    after: Dim
+    both_sides = explicit_pads(auto_pad, pads, len(sizes))
+    for size, window, (before, after) in zip(sizes, windows, both_sides, strict=True):
+        stride = window.stride
+        if auto_pad.startswith("SAME"):
+            count = ceil_divide(size, stride)
+            total = max(window.span(count) - size, 0) if window.taps > 1 else 0
+            before = leading_share(total, auto_pad)
+            after = total - before
+        else:
+            slack = after - window.span()
+            if ceil_mode and auto_pad == "NOTSET":  # but no window starts past the input
+                slack = min(slack + stride - 1, -1)
+            if size + before + slack < 0:
+                raise InvalidArgument(
+                    f"a window of {window.span()} does not fit in {size} elements"
+                )
+            count = (size + before + slack + stride) // stride
+        placed.append(window._replace(start=settled(-before)))
+        outputs.append(count)
+        ends.append(size + after)
+    return Placement(tuple(placed), tuple(outputs), tuple(ends))
