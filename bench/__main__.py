@@ -10,12 +10,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import jobs, minilm, report
-from bench.models import FIXED, STARTED
+from bench import jobs, minilm, report, vision
+from bench.models import FIXED, NAMES, STARTED
 from bench.workers import Worker, measure_all
 
 ROOT = Path(__file__).parent.parent
-ENGINES = ("cuonnx", "onnxruntime")
 PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "onnxruntime-gpu", "torch", "transformers")
 
 
@@ -25,14 +24,15 @@ def main() -> None:
         "--work", type=Path, default=ROOT / "bench/work", help="where the models are kept"
     )
     parser.add_argument(
-        "--skip", nargs="+", default=[], choices=["torch", "fixed", "start", "minilm"]
+        "--skip", nargs="+", default=[], choices=["torch", "fixed", "start", "minilm", "vision"]
     )
+    parser.add_argument("--models", nargs="+", default=list(NAMES), choices=NAMES)
     arguments = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     arguments.work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as caches:
         os.environ["CUONNX_CACHE_DIR"] = caches
-        figures = measure(arguments.work, Path(caches), arguments.skip)
+        figures = measure(arguments.work, Path(caches), arguments.skip, arguments.models)
 
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     results = {
@@ -46,9 +46,9 @@ def main() -> None:
     report.write(json.loads(text), ROOT / "docs/performance.md")
 
 
-def measure(work: Path, caches: Path, skip: list[str]) -> dict[str, dict]:
-    fixed = [] if "fixed" in skip else FIXED
-    started = [] if "start" in skip else STARTED
+def measure(work: Path, caches: Path, skip: list[str], models: list[str]) -> dict[str, dict]:
+    fixed = [] if "fixed" in skip else [v for v in FIXED if v.model in models]
+    started = [] if "start" in skip else [v for v in STARTED if v.model in models]
     workers = {}
     for variant in [] if "torch" in skip else fixed:  # These take longest to prepare.
         for batch in jobs.BATCHES:
@@ -67,15 +67,21 @@ def measure(work: Path, caches: Path, skip: list[str]) -> dict[str, dict]:
             workers[f"{name} {variant}"] = Worker(
                 jobs.first_result, engine, variant, work, caches / str(variant)
             )
+    folders = {}
     if "minilm" not in skip:
         folder = minilm.fetch(work / "minilm")
-        workers["agreement"] = Worker(jobs.agreement, folder)  # It also warms the disk cache.
-        for engine in ENGINES:
-            workers |= {
-                f"{engine} {name}": Worker(jobs.stream, engine, name, folder)
-                for name in minilm.STREAMS
-            }
-            workers[f"{engine} cpu"] = Worker(jobs.on_cpu, engine, folder)
+        folders |= dict.fromkeys(minilm.STREAMS, folder)
+        workers["agreement"] = Worker(jobs.agreement, folder)
+        workers |= {f"{e} cpu": Worker(jobs.on_cpu, e, folder) for e in ("cuonnx", "onnxruntime")}
+    if "vision" not in skip:
+        folder = vision.fetch(work / "vision")
+        folders |= dict.fromkeys(vision.STREAMS, folder)
+        workers |= {
+            f"published {name}": Worker(jobs.published, name, folder) for name in vision.NAMES
+        }
+    for (name, label), (engine, options) in jobs.STREAMS.items():
+        if name in folders:
+            workers[f"{label} {name}"] = Worker(jobs.stream, engine, name, folders[name], options)
     return measure_all(workers)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.models import Variant, module
+from bench.models import CLASSIFIERS, Variant, module
 
 CUDA = "CUDAExecutionProvider"
 Feeds = dict[str, np.ndarray]
@@ -49,6 +49,19 @@ def on_cpu(path: Path):
     return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
 
+def tiers(path: Path, **options) -> dict:
+    """A session of cuonnx in each tier that this machine has."""
+    import cuonnx
+
+    sessions = {"NumPy": cuonnx.InferenceSession(path, providers=["CPUExecutionProvider"])}
+    if cuonnx.get_device() == "GPU":
+        unoptimised = cuonnx.SessionOptions()
+        unoptimised.graph_optimization_level = cuonnx.GraphOptimizationLevel.ORT_DISABLE_ALL
+        sessions["CuPy"] = cuonnx.InferenceSession(path, unoptimised, [(CUDA, options)])
+        sessions["compiled"] = open_session(cuonnx, path, **options)
+    return sessions
+
+
 def plain_run(session, feeds: Feeds) -> Call:
     return lambda: session.run(None, feeds)[0], np.asarray
 
@@ -70,10 +83,10 @@ def fuse_for_onnxruntime(path: Path) -> Path:
     return fused
 
 
-def onnxruntime_tuned(path: Path, feeds: Feeds) -> Call:
+def onnxruntime_tuned(path: Path, feeds: Feeds, **options) -> Call:
     ort = library("onnxruntime")
-    (example,) = open_session(ort, path).run(None, feeds)
-    session = open_session(ort, path, enable_cuda_graph=1)
+    (example,) = open_session(ort, path, cudnn_conv_algo_search="HEURISTIC").run(None, feeds)
+    session = open_session(ort, path, enable_cuda_graph=1, **options)
     binding = session.io_binding()
     values = {name: ort.OrtValue.ortvalue_from_numpy(x, "cuda", 0) for name, x in feeds.items()}
     result = ort.OrtValue.ortvalue_from_numpy(np.zeros_like(example), "cuda", 0)
@@ -95,8 +108,10 @@ def torch_compiled(variant: Variant, feeds: Feeds) -> Call:
     torch.set_float32_matmul_precision("high")
     torch._inductor.config.freezing = True
     model = module(variant.model, variant.precision).cuda()
-    compiled = torch.compile(model, mode="reduce-overhead", dynamic=False)
     inputs = [torch.from_numpy(array).cuda() for array in feeds.values()]
+    if variant.model in CLASSIFIERS:
+        model, *inputs = (x.to(memory_format=torch.channels_last) for x in (model, *inputs))
+    compiled = torch.compile(model, mode="reduce-overhead", dynamic=False)
 
     def call():
         result = compiled(*inputs)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from bench.jobs import BATCHES
-from bench.minilm import STREAMS
-from bench.models import FIXED, STARTED
+from bench import vision
+from bench.jobs import BATCHES, STREAMS
+from bench.models import FIXED, NAMES, STARTED
 
-_NAMES = {"bert": "BERT-base", "gpt2": "GPT-2"}
 _TROUBLES = ("missing", "failed", "wrong")
 
 
@@ -38,7 +37,7 @@ def tables(results: dict) -> str:
             )
             compiled = at(f"torch {variant} {batch}", "ms")
             best = min((t for t in (tuned, compiled) if not isinstance(t, str)), default="missing")
-            names = [_NAMES[variant.model], variant.precision, batch]
+            names = [NAMES[variant.model], variant.precision, batch]
             fixed.append(
                 [
                     *names,
@@ -53,11 +52,11 @@ def tables(results: dict) -> str:
             )
     streams = [
         [name, engine, *(at(f"{engine} {name}", key) for key in ("seconds", "median ms", "p99 ms"))]
-        for name in STREAMS
-        for engine in ("cuonnx", "onnxruntime")
+        for name, engine in sorted(STREAMS)
     ]
     starts = [
-        [f"{variant.precision}, {variant.exporter}", at(f"warm {variant}", "launches")]
+        [f"{NAMES[variant.model]}, {variant.precision}, {variant.exporter}"]
+        + [at(f"warm {variant}", "launches")]
         + [at(f"{who} {variant}", "seconds") for who in ("cold", "warm", "onnxruntime start")]
         + [
             at(f"{who} {variant}", "MiB", n)
@@ -68,6 +67,15 @@ def tables(results: dict) -> str:
     ]
     tiers = ("compiled", "CuPy", "NumPy")
     cosines = [c if isinstance(c := at("agreement", tier), str) else f"{c:.7f}" for tier in tiers]
+    published = [
+        [title]
+        + [
+            e if isinstance(e := at(f"published {name}", tier), str) else f"{e:.1e}"
+            for tier in tiers
+        ]
+        + [{True: "yes", False: "no"}.get(at(f"published {name}", "same classes"), "missing")]
+        for name, title in vision.NAMES.items()
+    ]
     cpu = [at("cuonnx cpu", "cores"), at("cuonnx cpu", "ms"), at("onnxruntime cpu", "ms")]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections = [
@@ -80,12 +88,14 @@ def tables(results: dict) -> str:
         ),
         "### Streams of changing shapes",
         _table("Stream|Engine|Total s|Median ms|99th percentile ms", streams),
-        "### BERT-base: launches, first result and GPU memory",
+        "### Launches, first result and GPU memory",
         _table(
             "File|Launches|Cold s|Warm s|onnxruntime s|"
             "MiB, batch 1|onnxruntime|MiB, batch 32|onnxruntime",
             starts,
         ),
+        "### Published weights: relative error against onnxruntime",
+        _table("|".join(["Model", *tiers, "Same classes"]), published),
         "### MiniLM: least cosine with onnxruntime",
         _table("|".join(tiers), [cosines]),
         "### MiniLM on the CPU, batch 8 by 128",
@@ -101,6 +111,10 @@ def _ratio(theirs: float | str, ours: float | str) -> str:
 def _table(header: str, rows: list[list]) -> str:
     titles = header.split("|")
     cells = [
-        [f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows
+        [
+            f"{cell:.{2 if cell >= 0.1 else 3}f}" if isinstance(cell, float) else str(cell)
+            for cell in row
+        ]
+        for row in rows
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *cells))

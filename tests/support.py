@@ -1,5 +1,6 @@
 """Sessions in each tier, on a real GPU if there is one and on the test double if not."""
 
+import json
 import os
 from unittest import mock
 
@@ -35,6 +36,12 @@ def parse(text, opset=20, **weights):
     model = onnx.parser.parse_model(header + text)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
     return model
+
+
+def attributes(values):
+    """Numbers, text and arrays as the attributes of a node in ONNX text."""
+    pairs = (f"{name}={json.dumps(np.asarray(value).tolist())}" for name, value in values.items())
+    return f"<{', '.join(pairs)}>"
 
 
 def open_session(model, tier="compiled", *, tf32=False, options=None, double=False, **cuda_options):

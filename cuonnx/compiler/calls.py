@@ -30,8 +30,19 @@ class Linear(Call):
 
 
 @dataclass(frozen=True)
+class TiledConv(Sliding):
+    """A convolution with one row of weights for each output channel, and perhaps a bias.
+
+    In a row, the channels of each tap are filled up to a multiple of 16 bytes. More zeros may
+    follow. With no windows, its first operand is a matrix.
+    """
+
+    groups: int
+
+
+@dataclass(frozen=True)
 class Depthwise(Sliding):
-    """A convolution of each channel on its own, with weights [*taps, channel] and perhaps a bias."""
+    """Convolves each channel on its own, with weights [*taps, channel] and perhaps a bias."""
 
 
 @dataclass(frozen=True)

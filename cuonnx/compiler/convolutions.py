@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from cuonnx.compiler.calls import Depthwise
+from cuonnx.compiler.calls import Depthwise, TiledConv
 from cuonnx.compiler.matching import either_way
-from cuonnx.compiler.operands import aligned_rows, contiguous
+from cuonnx.compiler.operands import aligned_rows, contiguous, strided
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT16
 from cuonnx.ir.evaluator import Constants
 from cuonnx.ir.expr import Dim, content, nonnegative, product
-from cuonnx.ir.functions import pad, unfold
+from cuonnx.ir.functions import pad
 from cuonnx.ir.graph import Uses
-from cuonnx.ir.sliding import Conv, Sliding, Window
+from cuonnx.ir.sliding import Conv, Pool, Window
 from cuonnx.ir.tensor import Tensor, apply, put
 
 _UNIT = 16  # bytes that one instruction loads
@@ -54,35 +54,35 @@ def fold(x: Tensor, uses: Uses) -> Tensor | None:
 
 def lower(x: Tensor) -> Tensor | None:
     """A Call whose kernel finds channels side by side, in runs that it can load at once."""
-    if not isinstance(x.op, Sliding):
-        return None
-    if not isinstance(x.op, Conv):
+    if isinstance(x.op, Pool):
         return Tensor(x.op, [_in_runs(x.args[0])], x.shape, x.dtype)
-    op, (image, weights, *bias) = x.op, x.args
-    bias = [*map(contiguous, bias)]
-    if op.groups > 1 and weights.shape[-1] == 1:
-        repeats = (*image.shape, x.shape[-1] // op.groups)
-        image = (
-            image.unsqueeze(-1)
-            .broadcast(repeats)
-            .reshaped(put(image.shape, x.rank - 1, x.shape[-1]))
-        )
+    if not isinstance(x.op, Conv):
+        return None
+    windows, groups, (image, weights, *bias) = x.op.windows, x.op.groups, x.args
+    bias, channels = [*map(contiguous, bias)], x.shape[-1]
+    if groups > 1 and weights.shape[-1] == 1:
+        repeated = image.unsqueeze(-1).broadcast((*image.shape, channels // groups))
+        image = _in_runs(repeated.reshaped((*image.shape[:-1], channels)))
         by_tap = weights.squeeze(-1).permute([*range(1, x.rank - 1), 0])
-        args = [_in_runs(image), contiguous(by_tap), *bias]
-        return Tensor(Depthwise(op.windows), args, x.shape, x.dtype)
+        return Tensor(Depthwise(windows), [image, contiguous(by_tap), *bias], x.shape, x.dtype)
 
-    if int(weights.shape[-1]) * x.dtype.itemsize < _UNIT and op.windows[-1].taps > 1:
-        op, image, weights = _last_taps_as_channels(op, image, weights, x.shape[-2])
-    image, weights = _whole_units(image, op.groups), _whole_units(weights, 1)
-    shape = x.shape
-    if image.shape[:-1] == shape[:-1] and set(op.windows) == {Window(1)}:
-        # It is a matrix product, and needs no coordinates.
-        op, shape = replace(op, windows=()), (product(shape[:-1]), shape[-1])
-        image, weights = (
-            y.reshaped((product(y.shape[:-1]), y.shape[-1])) for y in (image, weights)
-        )
-    args = [aligned_rows(image), contiguous(weights), *bias]
-    return Tensor(op, args, shape, x.dtype).reshaped(x.shape)
+    unit, last = _UNIT // x.dtype.itemsize, windows[-1]
+    if groups == 1 and int(weights.shape[-1]) < unit and last.taps > 1 and last.dilation == 1:
+        image, weights = _lines_as_channels(image, weights, last, x.shape[-2])
+        windows = (*windows[:-1], Window(1))
+    else:
+        image = _with_zeros(image, unit, groups)
+    weights = _with_zeros(weights, unit)
+    weights = weights.reshaped((channels, weights.size // channels))
+    if groups == 1:  # The copy engine is slow on rows that are not whole lines of the cache.
+        weights = _with_zeros(weights, 8 * unit)
+    image, shape = aligned_rows(image), x.shape
+    if image.shape[:-1] == shape[:-1] and set(windows) == {Window(1)}:
+        rows = image.reshaped((product(shape[:-1]), image.shape[-1]))
+        if strided(rows):  # It is a plain matrix product, and needs no coordinates.
+            image, windows, shape = rows, (), (rows.shape[0], channels)
+    args = [image, contiguous(weights), *bias]
+    return Tensor(TiledConv(windows, groups), args, shape, x.dtype).reshaped(x.shape)
 
 
 def _with_padding(x: Tensor, op: Conv) -> Tensor | None:
@@ -115,26 +115,31 @@ def _in_runs(image: Tensor) -> Tensor:
     return aligned_rows(image, math.gcd(_UNIT, content(image.shape[-1]) * image.dtype.itemsize))
 
 
-def _last_taps_as_channels(
-    op: Conv, image: Tensor, weights: Tensor, outputs: Dim
-) -> tuple[Conv, Tensor, Tensor]:
-    """Three channels would leave most of each load empty, but seven pixels of them do not."""
-    axis, channels = image.rank - 2, weights.shape[-1]
-    lines = unfold(image, axis, op.windows[-1], outputs)
-    lines = lines.reshaped((*lines.shape[:-1], op.groups, channels))
-    lines = lines.permute([*range(axis + 1), axis + 2, axis + 1, axis + 3])
-    image = lines.reshaped((*lines.shape[: axis + 1], product(lines.shape[axis + 1 :])))
-    weights = weights.reshaped((*weights.shape[:-2], 1, weights.shape[-2] * channels))
-    return replace(op, windows=(*op.windows[:-1], Window(1))), image, weights
+def _lines_as_channels(
+    image: Tensor, weights: Tensor, window: Window, outputs: Dim
+) -> tuple[Tensor, Tensor]:
+    """Three channels would leave most of each load empty, but seven pixels of them do not.
+
+    So all the taps along the last axis count as the channels of one pixel. These pixels overlap in
+    a copy of the image that is padded until each of them is aligned.
+    """
+    unit, axis = _UNIT // image.dtype.itemsize, image.rank - 2
+    multiple = unit // math.gcd(unit, window.stride)
+    image, weights = _with_zeros(image, multiple), _with_zeros(weights, multiple)
+    length = (outputs + (window.taps - 1) // window.stride) * window.stride
+    starts, shape = put((0,) * image.rank, axis, window.start), put(image.shape, axis, length)
+    stored = contiguous(pad(image, starts, shape))
+    step, width = window.stride * int(shape[-1]), window.taps * int(shape[-1])
+    lines = stored.reshaped((*shape[:axis], length * shape[-1]))
+    pixels = Tensor(p.Unfold(axis, step, 1), [lines], (*shape[:axis], outputs, width), image.dtype)
+    return pixels, weights.reshaped((*weights.shape[:-2], 1, width))
 
 
-def _whole_units(x: Tensor, groups: int) -> Tensor:
-    """`x` with zeros after the channels of each group."""
-    channels, unit = int(x.shape[-1]) // groups, _UNIT // x.dtype.itemsize
-    if channels % unit == 0:
+def _with_zeros(x: Tensor, multiple: int, groups: int = 1) -> Tensor:
+    """`x` with each group along its last axis filled up to a multiple."""
+    each = int(x.shape[-1]) // groups
+    if each % multiple == 0:
         return x
-    grouped = x.reshaped((*x.shape[:-1], groups, channels))
-    padded = pad(
-        grouped, [0] * grouped.rank, put(grouped.shape, x.rank, channels + -channels % unit)
-    )
-    return padded.reshaped((*x.shape[:-1], groups * padded.shape[-1]))
+    grouped, filled = x.reshaped((*x.shape[:-1], groups, each)), each + -each % multiple
+    padded = pad(grouped, [0] * grouped.rank, put(grouped.shape, x.rank, filled))
+    return padded.reshaped((*x.shape[:-1], groups * filled))

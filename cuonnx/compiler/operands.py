@@ -84,7 +84,7 @@ def contiguous(x: Tensor) -> Tensor:
 
 
 def aligned_rows(x: Tensor, alignment: int = 16) -> Tensor:
-    """`x`, such that each run along its last axis is dense and begins at a multiple of some bytes."""
+    """`x`, such that each run along its last axis is dense and begins at a multiple of bytes."""
     view = strided(x)
     if view is None or (view.strides[-1] != 1 and x.shape[-1] != 1):
         return _copy(x)

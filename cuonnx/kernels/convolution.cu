@@ -24,42 +24,57 @@ struct Slab {
     Tile<T, Width, LENGTH> weights;
 };
 
-// The three ways to multiply. Each fetches the weights of a slab, and adds the slab's products to
-// `sums`, which are laid out like the results of mmas. Meanwhile it calls `fetch_next`.
+// The weights of a stage on their way in, and the warps that have finished with them.
+struct Traffic {
+    Arrival weights, readers;
+};
+
+// The three ways to multiply. Each fetches the weights of a slab, and adds a slab's products to
+// `sums`, which are laid out like the results of mmas. On the way it calls `refill`, which
+// fetches into the stage of the slab before.
 
 // On sm_90. The pixels go through registers, where floats are rounded to TF32 instead of cut off.
+// No barrier holds the warps in step, so that some multiply while others fetch.
 struct WideMmas {
     static constexpr bool SHARES_TILES = true;
     const TensorMap& weights;
 
-    template <class Slab>
-    DEVICE void fetch(Slab& slab, Arrival& arrival, int row, int column, bool first_round) const {
-        if (threadIdx.x != 0) return;
-        if (first_round) arrival.create();
-        arrival.expect(sizeof(slab.weights));
-        arrival.copy(&slab.weights, weights, row, column);
+    DEVICE void prepare(Traffic& traffic, int warps) const {
+        if (threadIdx.x == 0) traffic.weights.create(), traffic.readers.create(warps);
     }
 
-    template <int Steps, class T, int Height, int Width, class Next>
+    template <class Slab>
+    DEVICE void fetch(Slab& slab, Traffic& traffic, unsigned round, int row, int column) const {
+        if (threadIdx.x != 0) return;
+        traffic.readers.wait(round - 1);  // In round 0 there is nothing to wait for.
+        traffic.weights.expect(sizeof(slab.weights));
+        traffic.weights.copy(&slab.weights, weights, row, column);
+    }
+
+    template <int Steps, class T, int Height, int Width, class Refill>
     DEVICE void multiply(
-        float (&sums)[Width / 8][4], const Slab<T, Height, Width>& slab, Arrival& arrival, int round, Next fetch_next
+        float (&sums)[Width / 8][4], const Slab<T, Height, Width>& slab, Traffic& traffic, int round, Refill refill
     ) const {
         unsigned pixels[Steps][4];
+        __syncwarp();
 #pragma unroll
         for (int step = 0; step < Steps; ++step) slab.pixels.load_left(pixels[step], step);
-        arrival.wait(round);
+        traffic.weights.wait(round);
         begin_wide_mmas(sums, pixels);
 #pragma unroll
-        for (int step = 0; step < Steps; ++step)
-#pragma unroll
-            for (int row = 0; row < Width; row += row + 64 <= Width ? 64 : 16) {
-                const T* factors = slab.weights.at(row, 0, 2 * step);
-                if (row + 64 <= Width) start_wide_mma_64(T(), sums + row / 8, pixels[step], factors);
-                else start_wide_mma_16(T(), sums + row / 8, pixels[step], factors);
-            }
+        for (int step = 0; step < Steps; ++step) start<Width>(T(), sums, pixels[step], &slab.weights, 32 * step);
         close_wide_mma_group();
-        fetch_next();
+        refill();
         wait_for_wide_mma_groups<0>(sums);
+        if (threadIdx.x % 32 == 0) traffic.readers.arrive();
+    }
+
+    // Any multiple of 16 columns, from the few widths that we have instructions for.
+    template <int Width, class T>
+    static DEVICE void start(T, float (*sums)[4], const unsigned (&pixels)[4], const void* weights, int offset) {
+        constexpr int FIRST = Width >= 128 ? 128 : Width >= 64 ? 64 : 16;
+        start_wide_mma<FIRST>(T(), sums, pixels, weights, offset);
+        if constexpr (Width > FIRST) start<Width - FIRST>(T(), sums + FIRST / 8, pixels, weights, offset + 128 * FIRST);
     }
 };
 
@@ -68,12 +83,14 @@ struct CopiedWeights {
     static constexpr bool SHARES_TILES = false;
     Rows<const T> weights;
 
+    DEVICE void prepare(Traffic&, int) const {}
+
     template <int Height, int Width>
-    DEVICE void fetch(Slab<T, Height, Width>& slab, Arrival&, int top, int left, bool) const {
+    DEVICE void fetch(Slab<T, Height, Width>& slab, Traffic&, int, int top, int left) const {
         const int unit = threadIdx.x % 8, column = left + unit * slab.UNIT;
         for (int row = threadIdx.x / 8; row < Width; row += slab.THREADS / 8) {
             const bool present = top + row < weights.count && column < weights.pitch;
-            copy_async(slab.weights.at(0, row, unit), present ? weights[top + row] + column : weights.first, present);
+            copy_async(slab.weights.at(0, row, unit), weights[top + row] + column, present);
         }
     }
 };
@@ -81,11 +98,12 @@ struct CopiedWeights {
 // On the other cards from sm_80 on.
 template <class T>
 struct Mmas : CopiedWeights<T> {
-    template <int Steps, int Height, int Width, class Next>
+    template <int Steps, int Height, int Width, class Refill>
     DEVICE void multiply(
-        float (&sums)[Width / 8][4], const Slab<T, Height, Width>& slab, Arrival&, int, Next fetch_next
+        float (&sums)[Width / 8][4], const Slab<T, Height, Width>& slab, Traffic&, int, Refill refill
     ) const {
-        fetch_next();
+        __syncthreads();
+        refill();
 #pragma unroll
         for (int step = 0; step < Steps; ++step) {
             unsigned pixels[4], factors[4];
@@ -103,13 +121,14 @@ struct Mmas : CopiedWeights<T> {
 // Without the tensor cores: for doubles, for floats with TF32 off, and on older cards.
 template <class T>
 struct Fmas : CopiedWeights<T> {
-    template <int Steps, class Sum, int Height, int Width, class Next>
+    template <int Steps, class Sum, int Height, int Width, class Refill>
     DEVICE void multiply(
-        Sum (&sums)[Width / 8][4], const Slab<T, Height, Width>& slab, Arrival&, int, Next fetch_next
+        Sum (&sums)[Width / 8][4], const Slab<T, Height, Width>& slab, Traffic&, int, Refill refill
     ) const {
         using Unit = Pack<T, 16 / sizeof(T)>;
         const unsigned lane = threadIdx.x % 32, top = threadIdx.x / 32 * 16;
-        fetch_next();
+        __syncthreads();
+        refill();
 #pragma unroll 1
         for (int unit = 0; unit < 2 * Steps; ++unit) {
             const Unit pixels[2] = {
@@ -149,8 +168,10 @@ DEVICE void convolve(const Images& images, const Multiplier& multiplier, int par
     using Sum = typename Layer::Sum;
     using Stage = Slab<T, Height, Width>;
     constexpr int THREADS = Stage::THREADS, LANES = Layer::LANES;
-    constexpr int UNITS_IN_TAP = Layer::INPUTS / Stage::UNIT, UNITS = Images::TAPS * UNITS_IN_TAP;
+    constexpr int UNITS_IN_TAP = (Layer::INPUTS + Stage::UNIT - 1) / Stage::UNIT, UNITS = Images::TAPS * UNITS_IN_TAP;
     constexpr int SLABS = (UNITS + 7) / 8, STEPS = SLABS > 1 ? 4 : (UNITS + 1) / 2;
+    constexpr int SHORT_UNIT = Layer::INPUTS * sizeof(T) % 16;  // bytes in the last of a tap, unless it is whole
+    constexpr bool WHOLE_SLABS = UNITS_IN_TAP % 8 == 0 && SHORT_UNIT == 0;
     constexpr int ACROSS = (Layer::OUTPUTS + Width - 1) / Width;
     constexpr bool MAY_SHARE = Multiplier::SHARES_TILES && SLABS > 1;
     struct Shared {
@@ -158,7 +179,7 @@ DEVICE void convolve(const Images& images, const Multiplier& multiplier, int par
             Stage stages[Stages];
             Sum sums[Height][Width + 8];
         };
-        Arrival arrivals[Stages];
+        Traffic traffic[Stages];
     };
     Shared& shared = *dynamic_shared_memory<Shared>();
 
@@ -169,36 +190,46 @@ DEVICE void convolve(const Images& images, const Multiplier& multiplier, int par
     if (top > last_pixel) return;
     const int first_slab = SLABS * part / parts, slabs = SLABS * (part + 1) / parts - first_slab;
 
-    // A thread copies one unit for each of four pixels. Spare rows repeat the last pixel.
-    const unsigned unit = threadIdx.x % 8;
+    // A warp copies its own rows, and a thread one unit of four of them. Spare rows repeat the last.
+    const unsigned unit = threadIdx.x % 8, warp_top = threadIdx.x / 32 * 16, own_row = threadIdx.x % 32 / 8;
     Place corners[4];
-    const auto fetch_pixels = [&](int slab, int stage) {
-        const unsigned along = (first_slab + slab) * 8 + unit;
-        Place step = images.step(along / UNITS_IN_TAP);
-        step.offset += group * Layer::INPUTS + along % UNITS_IN_TAP * Stage::UNIT;
+    const auto fetch_pixels = [&](int slab, unsigned stage) {
+        // Where taps are whole slabs, the tap is the same for all threads, and the unit is in `corners`.
+        const unsigned along = (first_slab + slab) * 8 + (WHOLE_SLABS ? 0 : unit);
+        const unsigned channel = along % UNITS_IN_TAP * Stage::UNIT;
+        const bool exists = (slab < slabs) & (UNITS % 8 == 0 || along < UNITS);
+        const Place step = images.step(along / UNITS_IN_TAP);
         if (unit >= 2 * STEPS) return;
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
             const Place at = corners[n] + step;
-            const bool present = (UNITS % 8 == 0 || along < UNITS) & images.holds(at);
-            T* to = shared.stages[stage].pixels.at(n * THREADS / 8, threadIdx.x / 8, unit);
-            copy_async(to, images.first + (present ? at.offset : 0), present);
+            const bool present = exists & images.holds(at);
+            T* to = shared.stages[stage].pixels.at(warp_top, own_row + 4 * n, unit);
+            const T* from = images.first + Index(at.offset + channel);
+            if constexpr (SHORT_UNIT == 0) copy_async<(Images::TAPS > 1)>(to, from, present);
+            else copy_part_async(to, from, !present ? 0 : channel + Stage::UNIT > Layer::INPUTS ? SHORT_UNIT : 16);
         }
     };
-    const auto fetch_weights = [&](int slab, int stage) {
+    const auto fetch_weights = [&](int slab, unsigned stage, unsigned round) {
         const int row = group * Layer::OUTPUTS + left, column = (first_slab + slab) * Stage::LENGTH;
-        multiplier.fetch(shared.stages[stage], shared.arrivals[stage], row, column, slab < Stages);
+        multiplier.fetch(shared.stages[stage], shared.traffic[stage], round, row, column);
     };
 
     if (!Layer::FIXED_WEIGHTS) wait_for_previous_kernel();
 #pragma unroll 1
-    for (int slab = 0; slab < Stages && slab < slabs; ++slab) fetch_weights(slab, slab);
+    for (int slab = 0; slab < Stages && slab < slabs; ++slab) {
+        multiplier.prepare(shared.traffic[slab], THREADS / 32);
+        fetch_weights(slab, slab, 0);
+    }
 #pragma unroll
-    for (int n = 0; n < 4; ++n)
-        corners[n] = images.corner(lesser_of<Index>(top + n * THREADS / 8 + threadIdx.x / 8, last_pixel));
+    for (int n = 0; n < 4; ++n) {
+        corners[n] = images.corner(lesser_of<Index>(top + warp_top + own_row + 4 * n, last_pixel));
+        corners[n].offset += group * Layer::INPUTS + (WHOLE_SLABS ? unit * Stage::UNIT : 0);
+    }
     if (Layer::FIXED_WEIGHTS) wait_for_previous_kernel();
+    constexpr int AHEAD = SLABS > Stages ? Stages - 1 : Stages;  // slabs of pixels that are on their way
 #pragma unroll 1
-    for (int slab = 0; slab < Stages; ++slab) {
+    for (int slab = 0; slab < AHEAD; ++slab) {
         if (slab < slabs) fetch_pixels(slab, slab);
         close_copy_group();
     }
@@ -209,20 +240,22 @@ DEVICE void convolve(const Images& images, const Multiplier& multiplier, int par
     const auto at_pixel = epilogue((group * Layer::OUTPUTS + lesser_of(left + column, Layer::OUTPUTS - LANES)) / LANES);
 
     Sum sums[Width / 8][4] = {};
-    wait_for_copy_groups<Stages - 1>();
+    __syncthreads();  // The traffic is prepared.
+    unsigned stage = 0, round = 0, previous = Stages - 1;
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab) {
-        __syncthreads();  // This slab has arrived, and every warp has finished with the one before it.
-        const unsigned stage = unsigned(slab) % Stages;
-        multiplier.template multiply<STEPS>(sums, shared.stages[stage], shared.arrivals[stage], slab / Stages, [&] {
-            if (const int next = slab - 1 + Stages; SLABS > Stages && slab > 0 && next < slabs) {
-                fetch_weights(next, unsigned(next) % Stages);
-                fetch_pixels(next, unsigned(next) % Stages);
-            }
-            if (slab > 0) close_copy_group();
-        });
-        wait_for_copy_groups<(Stages > 1 ? Stages - 2 : 0)>();
+        const auto refill = [&] {
+            if (SLABS <= Stages) return;
+            fetch_pixels(slab + AHEAD, previous);
+            if (slab > 0 && slab + AHEAD < slabs) fetch_weights(slab + AHEAD, previous, round + (stage > 0));
+        };
+        wait_for_copy_groups<AHEAD - 1>();
+        multiplier.template multiply<STEPS>(sums, shared.stages[stage], shared.traffic[stage], round, refill);
+        close_copy_group();
+        previous = stage;
+        if (++stage == Stages) stage = 0, ++round;
     }
+    wait_for_copy_groups<0>();
     __syncthreads();
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -237,7 +270,9 @@ DEVICE void convolve(const Images& images, const Multiplier& multiplier, int par
         if constexpr (MAY_SHARE)
 #pragma unroll 1
             for (int row = first_row; parts > 1 && row <= last_row; row += ROWS)
-                gather_sums<LANES>(&shared.sums[row][column], parts);
+#pragma unroll 1
+                for (int lane = 0; lane < LANES; lane += 4)
+                    gather_sums<(LANES < 4 ? LANES : 4)>(&shared.sums[row][column + lane], parts);
         constexpr int BATCH = Layer::BATCH * ROWS < Height ? Layer::BATCH : (Height + ROWS - 1) / ROWS;
 #pragma unroll 1
         for (int row = first_row; row <= last_row; row += BATCH * ROWS)

@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from cuonnx.compiler import Target
+from cuonnx.compiler.calls import TiledConv
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.ir.dtypes import DType, computed
-from cuonnx.ir.sliding import Conv
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.source import C_TYPES, Capacity, Code, Geometry
 from cuonnx.kernels.stencil import Setting, Stencil
 
 _SLAB = 128  # bytes of a window in one stage
-_STAGE_BYTES = 96 << 10  # of one block, so that two fit on a processor of sm_90
-_OLD_STAGE_BYTES = 32 << 10
-_MOST_PARTS = 8
-_BATCH = 8  # pixels whose epilogues load together
+_STAGE_BYTES = 96 << 10  # of one block, so that two fit on a processor of sm_90, and one elsewhere
+_OLD_STAGE_BYTES = 32 << 10  # before sm_80
+_OVER_HALF = 115 << 10  # of the shared memory of a processor of sm_90
+_PARTS = (1, 2, 3, 4, 6, 8)
+_BATCH = 8  # pixels whose epilogues load together, if they load anything
+_MOST_RIVALS = 5
+
+
+class Tile(NamedTuple):
+    height: int  # in pixels
+    width: int  # in channels
+
+    @property
+    def neighbours(self) -> int:
+        """How many blocks the registers of a processor hold at least."""
+        return 1 if self.height * self.width > 128 * 128 else 2
 
 
 class Tiling(NamedTuple):
-    height: int  # in pixels
-    width: int  # in channels
-    parts: int = 1  # blocks that share a tile
+    tile: Tile
+    parts: int  # blocks that share a tile
+
+
+USUAL_TILES = (Tile(64, 64), Tile(128, 128))
+RIVAL_TILES = (Tile(64, 32), Tile(64, 128), Tile(128, 64), Tile(192, 64))
+HOPPER_TILES = (Tile(128, 256), Tile(192, 128))
 
 
 def multiplier(dtype: DType, target: Target) -> str:
+    """The name of one in convolution.cu."""
     if target.architecture < 80 or not target.is_coarse(dtype):
         return "Fmas"
     return "WideMmas" if target.architecture == 90 else "Mmas"
@@ -36,107 +53,96 @@ def multiplier(dtype: DType, target: Target) -> str:
 class Convolution(Stencil[Tiling]):
     def __init__(self, fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) -> None:
         assert fusion.anchor
-        assert isinstance(fusion.anchor.op, Conv)
+        assert isinstance(fusion.anchor.op, TiledConv)
         self._groups = fusion.anchor.op.groups
         super().__init__(fusion, storage, target, self._groups)
         self._weights = weights = self.anchor.args[1]
-        self._outputs = int(self.channels) // self._groups
-        self._inner = int(weights.size) // int(self.channels)
+        self._outputs, self._inner = int(self.channels) // self._groups, int(weights.shape[1])
         self._slabs = -(-self._inner * weights.dtype.itemsize // _SLAB)
         self._multiplier = multiplier(weights.dtype, target)
-        self._small, self._large = self._tile(64, 64), self._tile(128, 128)
-        self._codes: dict[tuple[int, int], Code] = {}
+        self._on_hopper = self._multiplier == "WideMmas"
+        self._usual = self._fitted(USUAL_TILES[:1] if self._multiplier == "Fmas" else USUAL_TILES)
+        self._codes: dict[Tile, Code] = {}
 
     def guess(self, capacity: Capacity) -> Tiling:
-        if self._multiplier == "Fmas":
-            return self._small
-        pixels, processors = capacity(self.pixels), self.target.processors
-        large, small = (self._shared(tile, pixels) for tile in (self._large, self._small))
-        return large if self._blocks(large, pixels) >= 0.7 * processors else small
+        return self._ranked(self._usual, capacity(self.pixels))[0]
 
     def usual(self) -> list[Code]:
-        if isinstance(self.pixels, int) or self._multiplier == "Fmas":
-            return [self.code(self.guess(lambda size: size if isinstance(size, int) else 1))]
-        return [self.code(self._small), self.code(self._large)]
+        if isinstance(self.pixels, int):
+            return [self.code(self.guess(int))]
+        return [self.code(Tiling(tile, 1)) for tile in self._usual]
 
-    def others(self, capacity: Capacity) -> list[Tiling]:
+    def rivals(self, capacity: Capacity) -> list[Tiling]:
         if self._multiplier == "Fmas":
             return []
-        pixels = capacity(self.pixels)
-        tiles = {
-            self._tile(*size)
-            for size in (
-                (64, 32),
-                (64, 64),
-                (64, 128),
-                (128, 64),
-                (128, 128),
-                (128, 256),
-                (256, 64),
-            )
-        }
-        splits = (1, 2, 3, 4, 6, 8) if self._multiplier == "WideMmas" else (1,)
-        ways = [tile._replace(parts=parts) for tile in sorted(tiles) for parts in splits]
-        room = 2.1 * self.target.processors
-        return [
-            w
-            for w in ways
-            if w.parts == 1 or (2 * w.parts <= self._slabs and self._blocks(w, pixels) <= room)
-        ]
+        tiles = self._fitted(USUAL_TILES + RIVAL_TILES + HOPPER_TILES * self._on_hopper)
+        return self._ranked(tiles, capacity(self.pixels))[:_MOST_RIVALS]
 
     def code(self, way: Tiling) -> Code:
-        if way[:2] not in self._codes:
-            self._codes[way.height, way.width] = self._generate(way.height, way.width)
-        return self._codes[way.height, way.width]
+        if way.tile not in self._codes:
+            self._codes[way.tile] = self._generate(way.tile)
+        return self._codes[way.tile]
 
     def setting(self, way: Tiling, capacity: Capacity, address: Callable[[Tensor], int]) -> Setting:
-        blocks = self._blocks(way, capacity(self.pixels))
-        geometry = Geometry(blocks, 2 * way.height, cluster=way.parts)
-        if self._multiplier != "WideMmas":
-            return Setting(self.code(way), geometry)
-        weights, rows, inner = self._weights, int(self.channels), self._inner
-        boxes = Boxes(weights.dtype, address(weights.base), rows, inner, inner, way.width)
-        return Setting(self.code(way), geometry, [boxes, way.parts])
+        code, tile, blocks = self.code(way), way.tile, self._blocks(way, capacity(self.pixels))
+        geometry = Geometry(blocks, 2 * tile.height, cluster=way.parts)
+        if not self._on_hopper:
+            return Setting(code, geometry, code.shared_bytes)
+        # Blocks that start early crowd onto the first idle processors, unless two cannot fit.
+        apart = blocks <= self.target.processors and tile.height > 64
+        weights, inner = self._weights, self._inner
+        boxes = Boxes(
+            weights.dtype, address(weights.base), int(self.channels), inner, inner, tile.width
+        )
+        shared_bytes = code.shared_bytes if apart else self._shared_bytes(tile)
+        return Setting(code, geometry, shared_bytes, [boxes, way.parts])
 
-    def _tile(self, height: int, widest: int) -> Tiling:
-        """As narrow as it can be without taking more tiles."""
-        across = -(-self._outputs // widest)
-        return Tiling(height, -(-self._outputs // (16 * across)) * 16)
+    def _fitted(self, tiles: Iterable[Tile]) -> list[Tile]:
+        """Each as narrow as it can be without there being more of them."""
+        counts = [(height, -(-self._outputs // width)) for height, width in tiles]
+        return [*dict.fromkeys(Tile(h, -(-self._outputs // (16 * n)) * 16) for h, n in counts)]
 
-    def _shared(self, tile: Tiling, pixels: int) -> Tiling:
-        """With as many parts as fit in one wave and have some slabs each."""
-        if self._multiplier != "WideMmas":
-            return tile
-        fitting = self.target.processors // self._blocks(tile, pixels)
-        least = 4 if tile == self._small else 8
-        return tile._replace(parts=max(1, min(fitting, self._slabs // least, _MOST_PARTS)))
+    def _ranked(self, tiles: Iterable[Tile], pixels: int) -> list[Tiling]:
+        splits = [n for n in _PARTS if n == 1 or (self._on_hopper and 2 * n <= self._slabs)]
+        ways = [Tiling(tile, parts) for tile in tiles for parts in splits]
+        return sorted(ways, key=lambda way: self._microseconds(way, pixels))
+
+    def _microseconds(self, way: Tiling, pixels: int) -> float:
+        """A rough guide for ranking, fitted to ResNet and MobileNet layers on an H200."""
+        (height, width), parts = way
+        usable = self.target.processors * (1 if parts <= 2 else 0.85)  # Clusters leave some idle.
+        load, slabs = -(-self._blocks(way, pixels) // usable), -(-self._slabs // parts)
+        busy = load * height * (slabs * (width + 140) * 1e-5 + width * 1e-4)
+        waiting = -(-load // way.tile.neighbours) * slabs * 0.25
+        return busy + waiting + (1.3 + load * height * width * 3e-5) * (parts > 1)
 
     def _blocks(self, way: Tiling, pixels: int) -> int:
-        return -(-pixels // way.height) * -(-self._outputs // way.width) * self._groups * way.parts
+        (height, width), parts = way
+        return -(-pixels // height) * -(-self._outputs // width) * self._groups * parts
 
-    def _generate(self, height: int, width: int) -> Code:
-        x, kind = self.anchor, C_TYPES[self.anchor.dtype]
-        stage = (height + width) * _SLAB
+    def _stages(self, tile: Tile) -> int:
         room = _STAGE_BYTES if self.target.architecture >= 80 else _OLD_STAGE_BYTES
-        alone = width > 128 or height > 128
-        stages = min(self._slabs, room * (1 + alone) // stage)
-        sums = height * (width + 8) * computed(x.dtype).itemsize
-        shared_bytes = max(stages * stage, sums) + 8 * stages
+        return min(self._slabs, 2 * room // tile.neighbours // (sum(tile) * _SLAB))
 
-        loads = any(not y.static for y in self.fusion.loads)
-        fixed = str(self._weights.static).lower()
-        layer = [self.sum_type, self._groups, self._weights.shape[-1], self._outputs, self.lanes]
-        layer += [_BATCH if loads else 2, fixed]
-        leading = []
-        if self._multiplier == "WideMmas":
+    def _shared_bytes(self, tile: Tile) -> int:
+        sums = tile.height * (tile.width + 8) * computed(self.anchor.dtype).itemsize
+        return max(self._stages(tile) * sum(tile) * _SLAB, sums) + 16 * self._stages(tile)
+
+    def _generate(self, tile: Tile) -> Code:
+        inputs = self.anchor.args[0].shape[-1] // self._groups
+        batch = 2 if all(x.static for x in self.fusion.loads) else _BATCH
+        layer = [self.sum_type, self._groups, inputs, self._outputs, self.lanes, batch]
+        layer.append(str(self._weights.static).lower())
+        types = f"Layer<{', '.join(map(str, layer))}>, {tile.height}, {tile.width}"
+        leading, shared_bytes = [], self._shared_bytes(tile)
+        if self._on_hopper:
             leading = ["const __grid_constant__ TensorMap weights", "Int64 parts"]
-            how = "WideMmas{weights}, parts"
+            how, shared_bytes = "WideMmas{weights}, parts", max(shared_bytes, _OVER_HALF)
         else:
-            rows = f"{self.pointers[1]}, {self._inner}, {self.channels}"
-            how = f"{self._multiplier}<{kind}>{{{{{{{rows}}}}}}}, 1"
-        types = f"Layer<{', '.join(map(str, layer))}>, {height}, {width}, {stages}"
-        body = [*self.head, f"convolve<{types}>(images, {how}, epilogue);"]
-        bounds = f"{2 * height}, {1 if alone else 2}"
+            rows = "{" + f"{self.pointers[1]}, {self._inner}, {self.channels}" + "}"
+            how = f"{self._multiplier}<{C_TYPES[self.anchor.dtype]}>{{{rows}}}, 1"
+        body = [*self.head, f"convolve<{types}, {self._stages(tile)}>(images, {how}, epilogue);"]
+        bounds = f"{2 * tile.height}, {tile.neighbours}"
         return self.scope.function(
             "convolution.cu", "convolution", bounds, body, shared_bytes, leading
         )

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cudnn
+import cupy
+import numpy as np
 
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cuonnx.ir.sliding import Window
 from cuonnx.kernels.cublaslt import WORKSPACE_BYTES
-from cuonnx.kernels.recipe import UNLIMITED, Pointers, Problem
+from cuonnx.kernels.recipe import Pointers, Problem
 
-_MOST_PLANS = 3
+_MOST_PLANS = 2
 _TYPES = {FLOAT32: "FLOAT", FLOAT16: "HALF", BFLOAT16: "BFLOAT16"}
 _UNWANTED = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
 
@@ -32,9 +34,12 @@ class Plans:
 
     def __init__(self, library: Library, problem: Problem) -> None:
         self._library = library
-        self._graph, self._tensors = _describe(problem, library.handle)
         self._built: list[int] = []
-        graph = self._graph
+        taps = math.prod(window.taps for window in problem.windows)
+        if problem.pitch * problem.groups != taps * problem.images[-1]:
+            return  # It takes dense weights only.
+        graph, self._tensors = _describe(problem, library.handle)
+        self._graph = graph
         exact = problem.dtype == FLOAT32 and not library.tf32
         notes = [*_UNWANTED, *["TENSOR_CORE", "DOWN_CONVERT_INPUTS"] * exact]
         try:
@@ -47,14 +52,17 @@ class Plans:
         except cudnn.cudnnGraphNotSupportedError:
             return
         for index in range(graph.get_execution_plan_count()):
-            if len(self._built) < _MOST_PLANS and self._builds(index):
+            if len(self) < _MOST_PLANS and self._builds(index) and self._keeps_nan(problem, index):
                 self._built.append(index)
 
     def __len__(self) -> int:
         return len(self._built)
 
     def bind(self, pointers: Pointers, choice: int) -> Callable[[int], None]:
-        library, index = self._library, self._built[choice]
+        return self._launch(pointers, self._built[choice])
+
+    def _launch(self, pointers: Pointers, index: int) -> Callable[[int], None]:
+        library = self._library
         buffers = {
             tensor.get_uid(): getattr(pointers, name) for name, tensor in self._tensors.items()
         }
@@ -71,6 +79,26 @@ class Plans:
         except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError):
             return False
         return bool(self._graph.get_workspace_size_plan_at_index(index) <= WORKSPACE_BYTES)
+
+    def _keeps_nan(self, problem: Problem, index: int) -> bool:
+        """Some plans turn NaN into 0, and no note says which. So each gets images full of NaN."""
+        size, count = problem.dtype.itemsize, math.prod(problem.result)
+        reach = sum((n - 1) * step for n, step in zip(problem.images, problem.strides, strict=True))
+        lengths = (
+            count,
+            reach + problem.images[-1],
+            max(count, problem.pitch * problem.result[-1]),
+        )
+        buffers = [cupy.cuda.Memory(length * size) for length in lengths]
+        stream = cupy.cuda.get_current_stream()
+        for buffer, byte in zip(buffers, (0, 0xFF, 0), strict=True):
+            cupy.cuda.runtime.memsetAsync(buffer.ptr, byte, buffer.size, stream.ptr)
+        result, images, zeros = (buffer.ptr for buffer in buffers)
+        self._launch(Pointers(result, images, zeros, zeros, zeros), index)(stream.ptr)
+        stream.synchronize()
+        first = np.zeros(1, problem.dtype)
+        cupy.cuda.runtime.memcpy(first.ctypes.data, result, size, cupy.cuda.runtime.memcpyDefault)
+        return bool(np.isnan(first[0]))
 
 
 def _describe(problem: Problem, handle: int) -> tuple[Any, dict[str, Any]]:
@@ -111,10 +139,8 @@ def _describe(problem: Problem, handle: int) -> tuple[Any, dict[str, Any]]:
     if problem.bias:
         tensors["bias"] = graph.tensor(**_layout((*[1] * (len(result) - 1), result[-1])))
         y = graph.bias(input=y, bias=tensors["bias"])
-    if problem.limits != UNLIMITED:
-        least, most = problem.limits
-        clips = {"lower_clip": least} if least else {}
-        y = graph.relu(input=y, **clips, **({"upper_clip": most} if most < math.inf else {}))
+    if problem.relu:
+        y = graph.relu(input=y)
     layout = _layout(result)
     y.set_output(True).set_data_type(kind).set_dim(layout["dim"]).set_stride(layout["stride"])
     return graph, tensors | {"result": y}

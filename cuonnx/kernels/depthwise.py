@@ -39,7 +39,7 @@ class Channelwise(Stencil[int]):
             return [self.code(self.guess(int))]
         return [self.code(strip) for strip in (1, _LONG_STRIP)[: 1 + self._overlaps]]
 
-    def others(self, capacity: Capacity) -> list[int]:
+    def rivals(self, capacity: Capacity) -> list[int]:
         return list(_STRIPS) if self._overlaps else []
 
     def code(self, way: int) -> Code:

@@ -47,15 +47,29 @@ DEVICE T* dynamic_shared_memory() {
 
 DEVICE unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// Starts to copy 16 bytes to shared memory, or to zero them if they are not `present`.
+// Starts to fill 16 bytes of shared memory: the first `bytes` from global memory, and the rest with 0.
+// Before sm_80, it is done at once.
+DEVICE void copy_part_async(void* shared, const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(address_of(shared)), "l"(global), "r"(bytes) : "memory");
+#else
+    *static_cast<uint4*>(shared) = bytes == 16 ? *static_cast<const uint4*>(global) : uint4{};
+    for (int n = 0; n < bytes % 16; ++n) static_cast<char*>(shared)[n] = static_cast<const char*>(global)[n];
+#endif
+}
+
+// The same for all 16 bytes or none, which takes fewer instructions. `Again` keeps them in L1.
+template <bool Again = false>
 DEVICE void copy_async(void* shared, const void* global, bool present) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :
-                 : "r"(address_of(shared)), "l"(global), "r"(present ? 16 : 0)
-                 : "memory");
+#define COPY(CACHE)                                                                                   \
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async" CACHE ".shared.global [%0], [%1], 16, p; }" \
+                 ::"r"(address_of(shared)), "l"(global), "r"(int(present)) : "memory")
+    if (Again) COPY(".ca");
+    else COPY(".cg");
 #else
-    *static_cast<uint4*>(shared) = present ? *static_cast<const uint4*>(global) : uint4{};
+    copy_part_async(shared, global, 16 * present);
 #endif
 }
 

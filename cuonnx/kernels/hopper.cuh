@@ -30,14 +30,16 @@ struct alignas(64) TensorMap {
     DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 };
 
-// Tells when copies have arrived. One thread starts them, and any may wait for them.
+// Tells when the copies that one thread started have arrived, or else a number of threads.
 struct Arrival {
     UInt64 state;
 
-    DEVICE void create() {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
-                     ::"r"(address_of(this)) : "memory");
+    DEVICE void create(int threads = 1) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+                     ::"r"(address_of(this)), "r"(threads) : "memory");
     }
+
+    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
 
     DEVICE void expect(unsigned bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -53,7 +55,7 @@ struct Arrival {
             : "memory");
     }
 
-    // `round` counts from 0 the times that `expect` was called.
+    // `round` counts from 0 the times that all have arrived.
     DEVICE void wait(unsigned round) {
         for (int arrived = 0; !arrived;)
             asm volatile(
@@ -69,6 +71,10 @@ DEVICE void begin_wide_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "me
 DEVICE void close_wide_mma_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 #define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define EIGHT(n) FOUR(n), FOUR(n + 1), FOUR(n + 2), FOUR(n + 3), FOUR(n + 4), FOUR(n + 5), FOUR(n + 6), FOUR(n + 7)
+#define FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+                 "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NEXT_16 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 
 // Begins them only once the operands that lie in registers are ready.
 template <int N, int Steps>
@@ -90,18 +96,16 @@ DEVICE void wait_for_wide_mma_groups(float (&c)[N][4]) {
 }
 
 // Its address, then 1024 bytes from one group of 8 rows to the next, then the 128-byte swizzle.
-DEVICE UInt64 describe(const void* tile) {
-    return address_of(tile) % (1 << 18) / 16 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+DEVICE UInt64 describe(const void* tile, unsigned offset = 0) {
+    return (address_of(tile) % (1 << 18) / 16 + offset / 16 + (1 << 16)) | 64ull << 32 | 1ull << 62;
 }
 
 #define WGMMA64(TYPE, OPERANDS, OPTIONS)                                                        \
     DEVICE void start_wide_mma(TYPE, float (&c)[8][4], const void* a, const void* b) {          \
         asm volatile(                                                                           \
-            "wgmma.mma_async.sync.aligned.m64n64" OPERANDS " "                                  \
-            "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                           \
-            "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "                \
+            "wgmma.mma_async.sync.aligned.m64n64" OPERANDS " {" FIRST_32 "}, "                  \
             "%32, %33, 1, 1, 1" OPTIONS ";"                                                     \
-            : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)            \
+            : EIGHT(0)                                                                          \
             : "l"(describe(a)), "l"(describe(b)));                                              \
     }
 WGMMA64(Half, "k16.f32.f16.f16", ", 0, 0")
@@ -111,36 +115,38 @@ WGMMA64(float, "k8.f32.tf32.tf32", "")
 #define WGMMA96(TYPE, OPERANDS, OPTIONS)                                                        \
     DEVICE void start_wide_mma(TYPE, float (&c)[12][4], const void* a, const void* b) {         \
         asm volatile(                                                                           \
-            "wgmma.mma_async.sync.aligned.m64n96" OPERANDS " "                                  \
-            "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                           \
-            "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"                  \
-            "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47}, "                \
+            "wgmma.mma_async.sync.aligned.m64n96" OPERANDS " {" FIRST_32 "," NEXT_16 "}, "      \
             "%48, %49, 1, 1, 1" OPTIONS ";"                                                     \
-            : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7),           \
-              FOUR(8), FOUR(9), FOUR(10), FOUR(11)                                              \
+            : EIGHT(0), FOUR(8), FOUR(9), FOUR(10), FOUR(11)                                    \
             : "l"(describe(a)), "l"(describe(b)));                                              \
     }
 WGMMA96(Half, "k16.f32.f16.f16", ", 0, 0")
 WGMMA96(BFloat16, "k16.f32.bf16.bf16", ", 0, 0")
 WGMMA96(float, "k8.f32.tf32.tf32", "")
 
-// With `a` in registers as for a narrow mma, and 64 or 16 rows of `b`.
+// With `a` in registers as for a narrow mma, and 16, 64 or 128 rows of `b` from `offset` bytes on.
 #define WGMMA_FROM_REGISTERS(TYPE, OPERANDS, OPTIONS)                                           \
-    DEVICE void start_wide_mma_64(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b) { \
-        asm volatile(                                                                           \
-            "wgmma.mma_async.sync.aligned.m64n64" OPERANDS " "                                  \
-            "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                           \
-            "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "                \
-            "{%32,%33,%34,%35}, %36, 1, 1, 1" OPTIONS ";"                                       \
-            : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)            \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b)));                    \
-    }                                                                                           \
-    DEVICE void start_wide_mma_16(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b) { \
-        asm volatile(                                                                           \
-            "wgmma.mma_async.sync.aligned.m64n16" OPERANDS " "                                  \
-            "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, 1, 1, 1" OPTIONS ";"              \
-            : FOUR(0), FOUR(1)                                                                  \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b)));                    \
+    template <int Width>                                                                        \
+    DEVICE void start_wide_mma(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b, int offset) { \
+        if constexpr (Width == 16)                                                              \
+            asm volatile(                                                                       \
+                "wgmma.mma_async.sync.aligned.m64n16" OPERANDS " "                              \
+                "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, 1, 1, 1" OPTIONS ";"          \
+                : FOUR(0), FOUR(1)                                                              \
+                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b, offset)));        \
+        else if constexpr (Width == 64)                                                         \
+            asm volatile(                                                                       \
+                "wgmma.mma_async.sync.aligned.m64n64" OPERANDS " {" FIRST_32 "}, "              \
+                "{%32,%33,%34,%35}, %36, 1, 1, 1" OPTIONS ";"                                   \
+                : EIGHT(0)                                                                      \
+                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b, offset)));        \
+        else                                                                                    \
+            asm volatile(                                                                       \
+                "wgmma.mma_async.sync.aligned.m64n128" OPERANDS " {" FIRST_32 "," NEXT_16 ","   \
+                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "            \
+                "{%64,%65,%66,%67}, %68, 1, 1, 1" OPTIONS ";"                                   \
+                : EIGHT(0), EIGHT(8)                                                            \
+                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b, offset)));        \
     }
 WGMMA_FROM_REGISTERS(Half, "k16.f32.f16.f16", ", 0")
 WGMMA_FROM_REGISTERS(BFloat16, "k16.f32.bf16.bf16", ", 0")

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cuonnx.compiler.calls import TiledConv
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.compiler.matching import either_way
 from cuonnx.compiler.operands import contiguous, strided
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT64, DType
-from cuonnx.ir.sliding import Conv, Window
+from cuonnx.ir.expr import nonnegative
+from cuonnx.ir.sliding import Window
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels import matmul
 from cuonnx.kernels.source import Capacity
@@ -29,14 +30,15 @@ class Problem(NamedTuple):
     groups: int
     bias: bool
     residual: bool
-    limits: tuple[float, float]  # to which the result is clipped
+    relu: bool
+    pitch: int  # of the weights, from one output channel to the next
 
     def as_product(self) -> matmul.Problem | None:
-        if self.windows or self.groups > 1 or self.residual or self.limits != UNLIMITED:
+        if self.windows or self.groups > 1 or self.residual or self.relu:
             return None
         (rows, inner), columns = self.images, self.result[1]
         a = matmul.Layout(max(self.strides[0], inner), True, 0, 16)
-        b = matmul.Layout(inner, False, 0, 256)
+        b = matmul.Layout(self.pitch, False, 0, 256)
         sizes = (1, rows, columns, inner)
         return matmul.Problem(self.dtype, *sizes, a, b, self.bias, gelu=False, weights=False)
 
@@ -49,28 +51,25 @@ class Pointers(NamedTuple):
     residual: int
 
 
-UNLIMITED = (-math.inf, math.inf)
-
-
 @dataclass(frozen=True)
 class Recipe:
-    """`clip(convolution + bias + residual)`, with symbolic sizes."""
+    """`relu(convolution + bias + residual)`, with symbolic sizes."""
 
     result: Tensor
     convolution: Tensor
     residual: Tensor | None
-    limits: tuple[float, float]
+    relu: bool
 
     def problem(self, exact: Capacity) -> Problem:
         x = self.convolution
         view = strided(x.args[0])
         assert view
-        assert isinstance(x.op, Conv)
+        assert isinstance(x.op, TiledConv)
         images, strides, result = (
             (*map(exact, s),) for s in (x.args[0].shape, view.strides, x.shape)
         )
         op = x.op.with_sizes(exact)
-        extras = (len(x.args) == 3, self.residual is not None, self.limits)
+        extras = (len(x.args) == 3, self.residual is not None, self.relu, int(x.args[1].shape[1]))
         return Problem(x.dtype, images, strides, result, op.windows, op.groups, *extras)
 
     def pointers(self, exact: Capacity, address: Callable[[Tensor], int]) -> Pointers:
@@ -84,13 +83,13 @@ class Recipe:
 
 def recognise(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Recipe | None:
     anchor, x = fusion.anchor, _unshaped(fusion.root)
-    if not (anchor and isinstance(anchor.op, Conv)) or anchor.dtype == FLOAT64:
+    if not (anchor and isinstance(anchor.op, TiledConv)) or anchor.dtype == FLOAT64:
         return None
-    limits = {"max": -math.inf, "min": math.inf}
-    for function in ("min", "max"):
-        for y, limit in either_way(x, function):
-            if limit.scalar is not None:
-                x, limits[function] = _unshaped(y), limit.scalar
+    view, channels = strided(anchor.args[0]), anchor.args[0].shape[-1]
+    if not view or any(n != 0 and not nonnegative(n - channels) for n in view.strides[:-1]):
+        return None  # Its pixels overlap.
+    clipped = [y for y, limit in either_way(x, "max") if limit.scalar == 0]
+    x = _unshaped(clipped[0]) if clipped else x
     residual = None
     for y, other in either_way(x, "add"):
         stored = other.base in fusion.reads and storage[other.base] == anchor.dtype
@@ -102,9 +101,7 @@ def recognise(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Recipe | None:
         ):
             x, residual = anchor, other
     whole = x is anchor and len(fusion.writes) == 1 and storage[fusion.root] == anchor.dtype
-    if whole and limits["max"] <= limits["min"]:
-        return Recipe(fusion.root, anchor, residual, (limits["max"], limits["min"]))
-    return None
+    return Recipe(fusion.root, anchor, residual, relu=bool(clipped)) if whole else None
 
 
 def _unshaped(x: Tensor) -> Tensor:

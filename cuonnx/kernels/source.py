@@ -52,7 +52,7 @@ class Code(NamedTuple):
 
     name: str
     text: str
-    shared_bytes: int = 0
+    shared_bytes: int = 0  # the most that a launch may ask for
 
     def source(self, *, wide: bool) -> str:
         """`wide` is for tensors too large for 32-bit indices."""

@@ -26,6 +26,7 @@ class Setting(NamedTuple):
 
     code: Code
     geometry: Geometry
+    shared_bytes: int = 0  # no more than the code's
     leading: Sequence[int | Boxes] = ()
 
 
@@ -57,7 +58,7 @@ class Stencil(Generic[Way]):
     def usual(self) -> list[Code]:
         raise NotImplementedError
 
-    def others(self, capacity: Capacity) -> list[Way]:
+    def rivals(self, capacity: Capacity) -> list[Way]:
         """The ways that are worth timing."""
         raise NotImplementedError
 

@@ -20,9 +20,10 @@ from cuonnx.ops.interpolation import cubic_weight, linear_weight
 from cuonnx.ops.registry import Dims, Ints, Read, one_of, op
 from cuonnx.ops.shapes import checked_shape
 
+_TIE = 1e-6  # this near to half-way is half-way
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda at: apply("ceil", at - 0.5),
-    "round_prefer_ceil": lambda at: floor(at + 0.5),
+    "round_prefer_floor": lambda at: floor(at) + (at - floor(at) > 0.5 + _TIE).cast(at.dtype),
+    "round_prefer_ceil": lambda at: floor(at) + (at - floor(at) >= 0.5 - _TIE).cast(at.dtype),
     "floor": floor,
     "ceil": partial(apply, "ceil"),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from cuonnx.compiler import compile_plan
 from cuonnx.compiler.stages import Stage
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.sizes import compile_function
+from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.matmul import Product
 from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime import tuning
@@ -41,7 +43,8 @@ class Gpu:
 @dataclass
 class _Bucket:
     place: Place
-    launches: list[Launch] = field(default_factory=list)
+    launches: dict[Tensor, Launch] = field(default_factory=dict)  # by their roots, in order
+    choices: dict[Tensor, tuple[Hashable, int]] = field(default_factory=dict)  # behind those
     problems: dict[Hashable, Callable[[], int]] = field(default_factory=dict)
     replay: Launch | None = None
     calls: int = 0
@@ -109,7 +112,7 @@ class CompiledStage:
                 results[key] = array = device.empty(shape, dtype)
                 device.copy(device.address(array), addresses[x], array.nbytes)
         transfers.finish()
-        self._launcher.raise_faults()
+        self._launcher.faults.check()
         return results
 
     def _favourite(self, sizes: Key, warm_up: bool) -> Key | None:
@@ -128,11 +131,12 @@ class CompiledStage:
             if gpu.tuner.untuned(bucket.problems):
                 self._launcher.load_rivals(bucket.place.bounds)
             gpu.tuner.tune(bucket.problems, lambda: gpu.device.capture(self._bind(bucket)))
-            bucket.launches, bucket.replay = self._bind(bucket), None
+            self._bind(bucket)
+            bucket.replay = None
         if not bucket.replay and gpu.captures and bucket.launches and (warm_up or bucket.calls > 1):
-            bucket.replay = gpu.device.capture(bucket.launches)
+            bucket.replay = gpu.device.capture(self._bind(bucket))
         stream = gpu.device.stream
-        for launch in [bucket.replay] if bucket.replay else bucket.launches:
+        for launch in [bucket.replay] if bucket.replay else bucket.launches.values():
             launch(stream)
 
     def _bucket(self, rounded: Key, favourite: Key | None) -> _Bucket:
@@ -156,13 +160,25 @@ class CompiledStage:
         placed = zip(self.plan.slots, offsets, strict=False)
         addresses = self._weights | {x: arena.address + at for slot, at in placed for x in slot}
         bucket = _Bucket(Place(addresses, arena.address, bounds))
-        bucket.launches = self._bind(bucket)
+        self._bind(bucket)
         self._buckets[key] = bucket
         return bucket
 
     def _bind(self, bucket: _Bucket) -> list[Launch]:
-        def choose(problem: Hashable, count: Callable[[], int]) -> int:
-            bucket.problems[problem] = count
-            return self._gpu.tuner.choice(problem)
+        """Bring its launches up to date with the tuner's choices."""
+        tuner = self._gpu.tuner
 
-        return [self._launcher.bind(step.root, bucket.place, choose) for step in self.plan.launches]
+        def choose(root: Tensor, problem: Hashable, count: Callable[[], int]) -> int:
+            bucket.problems[problem] = count
+            bucket.choices[root] = problem, tuner.choice(problem)
+            return bucket.choices[root][1]
+
+        stale = {
+            x for x, (problem, rank) in bucket.choices.items() if tuner.choice(problem) != rank
+        }
+        for root in (launch.root for launch in self.plan.launches):
+            if root in stale or root not in bucket.launches:
+                bucket.launches[root] = self._launcher.bind(
+                    root, bucket.place, partial(choose, root)
+                )
+        return list(bucket.launches.values())

@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from cuonnx.compiler.calls import Linear, Target
+from cuonnx.compiler.calls import Linear, Target, TiledConv
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.compiler.plan import CallLaunch, Plan
-from cuonnx.errors import InvalidArgument
-from cuonnx.ir.primitives import BAD_INDEX
-from cuonnx.ir.sliding import Conv
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels import attention, few_rows, fused, matmul, recipe
 from cuonnx.kernels.convolution import Convolution
@@ -22,6 +17,9 @@ from cuonnx.kernels.source import Code, Geometry, Kernel
 from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime.buckets import Bounds
 from cuonnx.runtime.device import Device, Launch
+from cuonnx.runtime.faults import Faults
+
+_MOST_PRODUCTS = 3  # of cuBLASLt's, as rivals of a convolution
 
 Work: TypeAlias = Kernel | Stencil[Any] | Product
 # Takes a problem, and a function that counts the ways to solve it. The first is the best guess.
@@ -44,17 +42,8 @@ class Launcher:
             for launch in (*plan.setup, *plan.launches)
         }
         self._functions: dict[bool, dict[Code, Any]] = {}
-        # Kernels write their faults straight to the host, so a call pays no copy to see them.
-        self._checks = {
-            x: work.checks
-            for x, work in self.work.items()
-            if not isinstance(work, Product) and work.checks
-        }
-        self._faults = np.zeros(0, np.int32)
-        if self._checks:
-            self._faults = device.allocate_pinned(4 * len(self._checks)).view(np.int32)
-            self._faults[:] = 0
-        self._no_faults = self._faults.tobytes()
+        kernels = {x: work for x, work in self.work.items() if not isinstance(work, Product)}
+        self.faults = Faults({x: kernel.checks for x, kernel in kernels.items()}, device)
 
     def bind(self, root: Tensor, place: Place, choose: Choose) -> Launch:
         work = self.work[root]
@@ -69,15 +58,7 @@ class Launcher:
         """Compile, side by side, what tuning is about to try one by one."""
         stencils = [work for work in self.work.values() if isinstance(work, Stencil)]
         if bounds.sizes is not None:
-            self._load([s.code(way) for s in stencils for way in s.others(bounds.exact)], bounds)
-
-    def raise_faults(self) -> None:
-        """Report an index that was out of range. The GPU must have finished."""
-        if self._faults.tobytes() != self._no_faults:
-            first = int(self._faults.nonzero()[0][0])
-            origin = list(self._checks.values())[first][self._faults[first] - 1]
-            self._faults[:] = 0
-            raise InvalidArgument(f"{origin}: {BAD_INDEX}")
+            self._load([s.code(way) for s in stencils for way in s.rivals(bounds.exact)], bounds)
 
     def _bind_product(self, work: Product, place: Place, choose: Choose) -> Launch:
         """Its ways are ours first, and then the library's."""
@@ -98,17 +79,19 @@ class Launcher:
         capacity = bounds.capacity if bounds.sizes is None else bounds.exact
         way = work.guess(capacity)
         if bounds.sizes is not None:
-            ways = list(dict.fromkeys([way, *work.others(capacity)]))
+            ways = list(dict.fromkeys([way, *work.rivals(capacity)]))
             problem = (work.code(way).text, *map(bounds.exact, work.anchor.shape), *ways)
             choice = choose(problem, lambda: len(ways) + len(self._libraries(work, place)))
             if choice < len(ways):
                 way = ways[choice]
             elif chosen := self._libraries(work, place)[choice - len(ways) :]:
                 return chosen[0]
-        code, geometry, leading = work.setting(way, capacity, address)
+        code, geometry, shared_bytes, leading = work.setting(way, capacity, address)
         arguments = [x if isinstance(x, int) else self._device.tensor_map(x) for x in leading]
         arguments += self._arguments(work.fusion.root, place)
-        return self._bind_code(code, geometry, arguments, bounds)
+        return self._device.bind(
+            self._load([code], bounds)[code], geometry, shared_bytes, arguments
+        )
 
     def _libraries(self, work: Stencil[Any], place: Place) -> list[Launch]:
         """The ways in which cuBLASLt and cuDNN could run a convolution and all of its epilogue."""
@@ -120,23 +103,15 @@ class Launcher:
         launches = []
         if product := problem.as_product():
             operands, library = matmul.Pointers(*pointers[:4]), self._device.matmul(product)
-            launches = [
-                library.bind(operands, 1.0, rank) for rank in range(min(library.algorithms(), 3))
-            ]
-        plans = self._device.convolution(problem)
-        return (
-            launches + [plans.bind(pointers, rank) for rank in range(len(plans))]
-            if plans
-            else launches
-        )
+            ranks = range(min(library.algorithms(), _MOST_PRODUCTS))
+            launches += [library.bind(operands, 1.0, rank) for rank in ranks]
+        if plans := self._device.convolution(problem):
+            launches += [plans.bind(pointers, rank) for rank in range(len(plans))]
+        return launches
 
     def _arguments(self, root: Tensor, place: Place) -> list[int | bytes]:
-        fault = (
-            self._faults.ctypes.data + 4 * list(self._checks).index(root)
-            if root in self._checks
-            else 0
-        )
-        return [place.sizes, fault, *(place.addresses[x] for x in self.work[root].buffers)]
+        pointers = [place.addresses[x] for x in self.work[root].buffers]
+        return [place.sizes, self.faults.addresses.get(root, 0), *pointers]
 
     def _bind_code(
         self, code: Code, geometry: Geometry, arguments: list[int | bytes], bounds: Bounds
@@ -145,7 +120,7 @@ class Launcher:
         return self._device.bind(function, geometry, code.shared_bytes, arguments)
 
     def _load(self, codes: Iterable[Code], bounds: Bounds) -> dict[Code, Any]:
-        """The first time, it loads all that any size may call for, so no later call has to compile."""
+        """The first time it also loads what any size may need, so that no later call compiles."""
         if bounds.wide not in self._functions:
             codes = [*codes, *(code for work in self.work.values() for code in self._usual(work))]
         functions = self._functions.get(bounds.wide, {})
@@ -167,5 +142,5 @@ def _work(launch: Fusion | CallLaunch, plan: Plan, target: Target) -> Work:
         return attention.generate(launch.root, plan.storage)
     if launch.anchor is None:
         return fused.generate(launch, plan.storage)
-    kind = Convolution if isinstance(launch.anchor.op, Conv) else Channelwise
+    kind = Convolution if isinstance(launch.anchor.op, TiledConv) else Channelwise
     return kind(launch, plan.storage, target)

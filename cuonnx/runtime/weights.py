@@ -69,7 +69,7 @@ class Weights:
                 if last_use[x] is root:
                     scratch.pop(x, None)
         self._transfers.finish()
-        launcher.raise_faults()
+        launcher.faults.check()
 
     def _upload(self, addresses: dict[Tensor, int]) -> None:
         for x, address in addresses.items():

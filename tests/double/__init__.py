@@ -101,7 +101,7 @@ class Plans:
         return 1
 
     def bind(self, pointers, choice):
-        dtype, images, strides, result, windows, groups, bias, residual, limits = self.problem
+        dtype, images, strides, result, windows, groups, bias, residual, relu, pitch = self.problem
         taps = [window.taps for window in windows] or [1]
 
         def dense(address, *shape):
@@ -110,12 +110,14 @@ class Plans:
 
         def launch(stream):
             x = self.device.view(pointers.images, dtype, images, strides).astype("f4")
-            w = dense(pointers.weights, result[-1], *taps, images[-1] // groups).astype("f4")
+            w = dense(pointers.weights, result[-1], pitch).astype("f4")
+            each = images[-1] // groups
+            w = w[:, : math.prod(taps) * each].reshape(-1, *taps, each)
             x, shape = (x, result) if windows else (x[None], (1, *result))
             y = Conv(windows or (Window(1),), groups).evaluate(np, shape, x, w)
             y += dense(pointers.bias, result[-1]).astype("f4") if bias else 0
             y += dense(pointers.residual, *shape).astype("f4") if residual else 0
-            dense(pointers.result, *shape)[...] = y.clip(*limits)
+            dense(pointers.result, *shape)[...] = np.maximum(y, 0) if relu else y
 
         return launch
 

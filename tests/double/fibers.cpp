@@ -21,7 +21,7 @@ float half_values[1 << 16];
 
 namespace {
 
-struct Copy { void* to; const void* from; };
+struct Copy { void* to; const void* from; int bytes; };
 
 struct Fiber {
     ucontext_t context;
@@ -90,6 +90,8 @@ bool run_cluster(unsigned first_block) {
 
 void let_others_run() { swapcontext(&fibers[current].context, &scheduler); }
 
+void note_progress() { progress = true; }
+
 int lane_id() { return current % 32; }
 
 int __syncthreads_and(int condition) {
@@ -117,11 +119,11 @@ void* shared_memory(unsigned long size) {
 }
 
 // A copy spoils its target at once and arrives as late as it may, which shows up a missing wait.
-void copy_async(void* to, const void* from, bool present) {
+void copy_part_async(void* to, const void* from, int bytes) {
     assert((uintptr_t(to) | uintptr_t(from)) % 16 == 0);
     assert(static_cast<char*>(to) + 16 <= shared[current / block_size] + shared_size);
     std::memset(to, 0xff, 16);
-    fibers[current].copies.back().push_back({to, present ? from : nullptr});
+    fibers[current].copies.back().push_back({to, from, bytes});
 }
 
 void close_copy_group() { fibers[current].copies.emplace_back(); }
@@ -129,7 +131,7 @@ void close_copy_group() { fibers[current].copies.emplace_back(); }
 void complete_copies(unsigned long groups_left) {
     for (auto& groups = fibers[current].copies; groups.size() > groups_left + 1; groups.pop_front())
         for (const Copy& copy : groups.front())
-            copy.from ? std::memcpy(copy.to, copy.from, 16) : std::memset(copy.to, 0, 16);
+            std::memcpy(std::memset(copy.to, 0, 16), copy.from, copy.bytes);
 }
 
 extern "C" bool launch(

@@ -7,12 +7,13 @@ extern float half_values[1 << 16];  // by their bits; converting is slow without
 
 int lane_id();
 void let_others_run();
+void note_progress();
 int __syncthreads_and(int condition);
 inline void __syncthreads() { __syncthreads_and(1); }
 void sync_cluster();
 long distance_to_block(int rank);
 const void* exchange(const void* mine, unsigned long size);
 void* shared_memory(unsigned long size);
-void copy_async(void* shared, const void* global, bool present);
+void copy_part_async(void* shared, const void* global, int bytes);
 void close_copy_group();
 void complete_copies(unsigned long groups_left);

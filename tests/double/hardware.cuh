@@ -63,6 +63,10 @@ const T* from_lanes(const T& mine) { return static_cast<const T*>(exchange(&mine
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int mask) { return from_lanes(value)[lane_id() ^ mask]; }
 
+inline void __syncwarp() { from_lanes(0); }
+
+template <bool Again = false>
+void copy_async(void* to, const void* from, bool present) { copy_part_async(to, from, 16 * present); }
 template <int StillRunning> void wait_for_copy_groups() { complete_copies(StillRunning); }
 
 inline void load_matrices(unsigned (&to)[4], const void* row) {

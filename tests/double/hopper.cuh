@@ -18,9 +18,14 @@ struct TensorMap {
 };
 
 struct Arrival {
-    int rounds, missing;
+    short rounds, threads;
+    int missing;
 
-    void create() { rounds = missing = 0; }
+    void create(int count = 1) { rounds = 0, missing = threads = count; }
+    void arrive() {
+        if (--missing == 0) ++rounds, missing = threads;
+        note_progress();
+    }
     void expect(unsigned bytes) { missing = bytes; }
 
     void copy(void* tile, const TensorMap& from, int row, int column) {
@@ -33,6 +38,7 @@ struct Arrival {
                 __builtin_memcpy(swizzled(tile, y, x * from.element), &bits, from.element);
             }
         rounds += (missing -= 128 * from.height) == 0;
+        note_progress();
     }
 
     void wait(unsigned round) {
@@ -56,7 +62,8 @@ void start_wide_mma(T, float (&c)[N][4], const void* a, const void* b) {
 }
 
 template <int Width, class T>
-void wide_mma_from_registers(float (*c)[4], const unsigned (&a)[4], const void* b) {
+void start_wide_mma(T, float (*c)[4], const unsigned (&a)[4], const void* tile, int offset) {
+    const void* b = (const char*)tile + offset;
     struct Registers { unsigned a[4]; };
     const Registers* lanes = from_lanes(Registers{{a[0], a[1], a[2], a[3]}});
     for (int n = 0; n < Width / 8; ++n)
@@ -66,7 +73,3 @@ void wide_mma_from_registers(float (*c)[4], const unsigned (&a)[4], const void* 
                 c[n][i] += product<T>(lanes[lane_id() / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2], right);
             }
 }
-template <class T, class... Operands>
-void start_wide_mma_64(T, const Operands&... all) { wide_mma_from_registers<64, T>(all...); }
-template <class T, class... Operands>
-void start_wide_mma_16(T, const Operands&... all) { wide_mma_from_registers<16, T>(all...); }

@@ -8,8 +8,8 @@ from cuonnx.compiler import Target
 from cuonnx.ir.scalars import SCALARS
 from cuonnx.kernels import cache, nvrtc
 from tests.double import CpuDevice
-from tests.models import transformer, transformer_feeds
-from tests.support import FLOAT_TYPES, open_session, parse
+from tests.models import transformer, transformer_feeds, vision_model
+from tests.support import FLOAT_TYPES, normal, open_session, parse
 
 FLOAT_WORK = (
     "Exp Log Sqrt Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh "
@@ -51,6 +51,25 @@ def test_a_transformers_kernels_compile(name, architecture, monkeypatch):
     assert_compiles(
         sources(transformer(name), transformer_feeds(1, 4), architecture, monkeypatch), architecture
     )
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+def test_a_resnets_kernels_compile(architecture, monkeypatch):
+    feeds = {"pixel_values": normal((1, 3, 32, 32), "f2")}
+    texts = sources(vision_model("resnet"), feeds, architecture, monkeypatch)
+    assert_compiles(texts if architecture == 90 else texts[::3], architecture)
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture"), [("float", 90), ("bfloat16", 80), ("double", 75)]
+)
+def test_convolutions_and_pools_compile_in_other_types(kind, architecture, monkeypatch):
+    dtype, _ = FLOAT_TYPES[kind]
+    nodes = "c = Conv(x, w) d = Conv<group=8>(c, each) y = AveragePool<kernel_shape=[2]>(d)"
+    weights = {"w": normal((8, 1, 3), dtype), "each": normal((8, 1, 3), dtype)}
+    model = parse(f"g ({kind}[N,1,W] x) => ({kind}[] y) {{ {nodes} }}", **weights)
+    feeds = {"x": normal((1, 1, 9), dtype)}
+    assert_compiles(sources(model, feeds, architecture, monkeypatch), architecture)
 
 
 @pytest.mark.parametrize("kind", [*FLOAT_TYPES, "int8", "uint16", "int32", "uint64"])

@@ -1,4 +1,4 @@
-"""Small transformers as torch's exporters write them, without weights; see export.py."""
+"""Models as their exporters write them, without weights; see export.py."""
 
 from pathlib import Path
 
@@ -19,6 +19,24 @@ def transformer(name):
         if not tensor.raw_data and len(tensor.dims) == 2:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
             tensor.raw_data = random.normal(0, 0.1, tensor.dims).astype(dtype).tobytes()
+    return model
+
+
+def tensors(model):
+    constants = [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"]
+    return [*model.graph.initializer, *constants]
+
+
+def is_weight(tensor):
+    return sum(size > 1 for size in tensor.dims) > 1
+
+
+def vision_model(name):
+    model, random = onnx.load(HERE / "vision" / f"{name}.onnx"), np.random.default_rng(0)
+    for tensor in filter(is_weight, tensors(model)):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        spread = np.prod(tensor.dims[1:]) ** -0.5
+        tensor.raw_data = random.normal(0, spread, tensor.dims).astype(dtype).tobytes()
     return model
 
 

@@ -1,9 +1,13 @@
-"""Rewrites the models in this folder: `python -m tests.models.export`, with the bench extra."""
+"""Rewrites the models in this folder: `python -m tests.models.export WORK_FOLDER`, with the bench extra."""
+
+import sys
+from pathlib import Path
 
 import onnx
 
+from bench import vision
 from bench.models import Variant, export
-from tests.models import HERE, LAYERS, VOCABULARY
+from tests.models import HERE, LAYERS, VOCABULARY, is_weight, tensors
 
 SMALL = {
     "bert": {
@@ -14,6 +18,11 @@ SMALL = {
     },
     "gpt2": {"n_layer": LAYERS, "n_embd": 64, "n_head": 2},
 }
+NARROW = {
+    "resnet": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 2]},
+    "mobilenet": {"depth_multiplier": 0.25, "finegrained_output": False},
+    "vit": {**SMALL["bert"], "patch_size": 8},
+}
 
 
 def write(variant, suffix="", **options):
@@ -23,6 +32,19 @@ def write(variant, suffix="", **options):
     for tensor in model.graph.initializer:
         if len(tensor.dims) == 2 and min(tensor.dims) > 1:
             tensor.ClearField("raw_data")
+    save_plainly(model, path)
+
+
+def write_vision(source, name):
+    model = onnx.load(source)
+    for tensor in tensors(model):
+        if is_weight(tensor):
+            tensor.ClearField("raw_data")
+            tensor.ClearField("float_data")
+    save_plainly(model, HERE / "vision" / f"{name}.onnx")
+
+
+def save_plainly(model, path):
     graph = model.graph
     del graph.value_info[:]
     for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
@@ -40,3 +62,10 @@ if __name__ == "__main__":
         write(Variant(name, "fp16", "torchscript"), "-eager", attn_implementation="eager")
     # The form of all-MiniLM-L6-v2, with LayerNorm and GELU spelled out.
     write(Variant("bert", "fp32", "torchscript"), "-opset12", opset=12, attn_implementation="eager")
+
+    work = vision.fetch(Path(sys.argv[1]))
+    for name in ("detector", "recogniser", "classifier", "magika"):
+        write_vision(work / f"{name}.onnx", name)
+    for name, config in NARROW.items():
+        export(Variant(name, "fp16"), path := work / f"narrow-{name}.onnx", image_size=32, **config)
+        write_vision(path, name)

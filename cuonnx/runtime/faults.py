@@ -1,0 +1,33 @@
+"""Flags that kernels set on a bad index. They lie on the host, so seeing them takes no copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.primitives import BAD_INDEX
+from cuonnx.ir.tensor import Tensor
+from cuonnx.runtime.device import Device
+
+
+class Faults:
+    def __init__(self, checks: Mapping[Tensor, Sequence[str]], device: Device) -> None:
+        """`checks` has, by the root of each kernel, the node to blame for each fault number."""
+        roots = [root for root, nodes in checks.items() if nodes]
+        self._nodes = [checks[root] for root in roots]
+        self._flags = np.zeros(0, np.int32)
+        if roots:
+            self._flags = device.allocate_pinned(4 * len(roots)).view(np.int32)
+            self._flags[:] = 0
+        self._clear = self._flags.tobytes()
+        self.addresses = {root: self._flags.ctypes.data + 4 * n for n, root in enumerate(roots)}
+
+    def check(self) -> None:
+        """The GPU must have finished."""
+        if self._flags.tobytes() != self._clear:
+            first = int(self._flags.nonzero()[0][0])
+            origin = self._nodes[first][self._flags[first] - 1]
+            self._flags[:] = 0
+            raise InvalidArgument(f"{origin}: {BAD_INDEX}")

@@ -1,0 +1,98 @@
+"""Plans of convolutional graphs: the layout, what is folded, and what becomes an epilogue."""
+
+import numpy as np
+import pytest
+
+from tests.support import assert_close, launches, normal, open_session, parse, plans, walks
+
+CONSTANTS = {
+    "w": normal((8, 8, 3, 3), seed=1, scale=0.1),
+    "w1": normal((8, 8, 1, 1), seed=2, scale=0.3),
+    "w16": normal((8, 16, 1, 1), seed=3, scale=0.3),
+    "each": normal((8, 1, 3, 3), seed=4, scale=0.3),
+    "a": normal(8, seed=5) + 3,
+    "b": normal(8, seed=6),
+    "zeros": np.zeros(8, "f4"),
+    "twice": np.array([1, 1, 2, 2], "f4"),
+    "border": np.array([0, 0, 1, 2, 0, 0, 1, 0]),
+    "halves": np.array([4, 4]),
+}
+SAME = "<pads=[1,1,1,1]>"
+LETTERS = {"Fusion": "f", "TiledConv": "C", "Depthwise": "D", "Pool": "P"}
+
+
+def planned(middle, outputs="float[] y"):
+    """The launches between two convolutions, after the results are checked at several sizes."""
+    nodes = f"c = Conv{SAME}(x, w) {middle} e = Conv(z, w1) y = Transpose<perm=[0,2,3,1]>(e)"
+    model = parse(f"g (float[N,8,H,W] x) => ({outputs}) {{ {nodes} }}", **CONSTANTS)
+    session, reference = open_session(model), open_session(model, "numpy")
+    for shape in [(1, 8, 6, 4), (2, 8, 10, 14)]:
+        feeds = {"x": normal(shape)}
+        for pair in zip(session.run(None, feeds), reference.run(None, feeds), strict=True):
+            assert_close(*pair, 2e-5)
+    assert walks(session) == 1
+    letters = "".join(LETTERS[name] for name in launches(session))
+    assert letters.startswith("fC")
+    return letters[2:-1], plans(session)[0]
+
+
+@pytest.mark.parametrize(
+    ("middle", "between"),
+    [
+        ("g = Gelu(c) z = HardSwish(g)", ""),
+        ("d = Conv(c, w1, b) s = Add(d, c) z = Relu(s)", "C"),
+        ("d = Conv(c, w1) k = Conv(c, w1, b) s = Add(d, k) z = Relu(s)", "CC"),
+        ("d = Conv<group=8>(c, each) z = PRelu(d, d)", "D"),
+        ("m = MaxPool<kernel_shape=[3,3], strides=[2,2]>(c) z = Sigmoid(m)", "P"),
+        ("z = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(c)", "P"),
+        ("p = Pad(c, border) z = Conv(p, w)", "C"),
+        ('p = Pad<mode="reflect">(c, border) z = Conv(p, w)', "fC"),
+        ("n = Neg(c) j = Concat<axis=1>(c, n) z = Conv(j, w16)", "fC"),
+        ("l, r = Split<axis=1>(c, halves) z = Concat<axis=1>(r, l)", "f"),
+        ('z = Resize(c, "", twice)', "f"),
+        ("m = GlobalAveragePool(c) d = Conv(m, w1) g = Sigmoid(d) z = Mul(c, g)", "ffCf"),
+        (
+            'm = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) u = Resize(m, "", twice) d = Conv(c, w1) z = Add(d, u)',
+            "PC",
+        ),
+    ],
+)
+def test_images_stay_channels_last_and_elementwise_work_costs_no_launch(middle, between):
+    letters, plan = planned(middle)
+    assert letters == between
+    assert all(x.shape[-1] in (8, 16) for launch in plan.launches for x in launch.writes)
+
+
+def test_group_norm_keeps_the_channels_last():
+    nodes = f"c = Conv{SAME}(x, w) z = GroupNormalization<num_groups=2>(c, a, b) y = Conv(z, w1)"
+    session = open_session(
+        parse(f"g (float[N,8,H,W] x) => (float[] y) {{ {nodes} }}", 21, **CONSTANTS)
+    )
+    session.run(None, {"x": normal((1, 8, 4, 4))})
+    inner = [x for launch in plans(session)[0].launches[:-1] for x in launch.writes]
+    assert all(x.shape[-1] in (1, 4, 8) for x in inner)
+
+
+def test_batch_norm_goes_into_the_weights():
+    _, plan = planned("n = BatchNormalization(c, a, b, b, a) z = Relu(n)")
+    assert not plan.launches[1].loads
+
+
+def test_a_factor_that_would_spoil_the_weights_stays_in_the_epilogue():
+    _, plan = planned("z = BatchNormalization(c, zeros, b, b, a)")
+    assert plan.launches[1].loads
+
+
+@pytest.mark.parametrize(("factor", "size"), [(1e-4, 1e3), (1e4, 1e-3)])
+def test_half_weights_are_not_scaled_out_of_their_range(factor, size, tier):
+    w, k = np.full((8, 8, 1), 0.01 / size, "f2") * 8**3 / 8**3, np.full((8, 1), factor, "f2")
+    model = parse("g (float16[] x) => (float16[] y) { c = Conv(x, w) y = Mul(c, k) }", w=w, k=k)
+    x = np.full((1, 8, 2), size, "f2")
+    expected = 8 * float(w.flat[0]) * float(x.flat[0]) * float(k.flat[0])
+    assert_close(
+        open_session(model, tier).run(None, {"x": x})[0], np.full(x.shape, expected), 5e-3, atol=0
+    )
+
+
+def test_a_result_that_is_also_an_output_is_not_changed_by_folding():
+    planned("z = BatchNormalization(c, a, b, b, a)", "float[] y, float[] c")

@@ -1,0 +1,130 @@
+"""Every way to run a convolution or a pool, with ragged edges, against the NumPy tier."""
+
+import numpy as np
+import pytest
+
+from cuonnx.kernels import convolution
+from cuonnx.kernels.convolution import Convolution, Tile, Tiling
+from cuonnx.kernels.depthwise import Channelwise
+from tests.support import FLOAT_TYPES, assert_close, launches, normal, open_session, parse
+
+TILES = convolution.USUAL_TILES + convolution.RIVAL_TILES + convolution.HOPPER_TILES
+
+
+def layer(kind, node, weights, channels):
+    """A layer whose epilogue has a bias, a residual and an activation."""
+    dtype, _ = FLOAT_TYPES[kind]
+    w = normal(weights, dtype, 1, np.prod(weights[1:]) ** -0.5)
+    axes = ",".join("DHW"[: len(weights) - 2])
+    return parse(
+        f"""g ({kind}[N,{channels},{axes}] x, {kind}[] r) => ({kind}[] y) {{
+            c = {node}(x, w, b) s = Add(c, r) a = LeakyRelu(s)
+            y = Transpose<perm={[0, *range(2, len(weights)), 1]}>(a) }}""",
+        w=w,
+        b=normal(weights[0], dtype, 2),
+    )
+
+
+def compare(model, kind, shape, outputs, *, tf32=True):
+    dtype, tolerance = FLOAT_TYPES[kind]
+    session = open_session(model, tf32=tf32)
+    feeds = {"x": normal(shape, dtype), "r": normal(outputs, dtype, 3)}
+    expected = open_session(model, "numpy").run(None, feeds)[0]
+    coarse = kind == "float" and tf32
+    assert_close(session.run(None, feeds)[0], expected, 3e-3 if coarse else tolerance)
+    return session
+
+
+def force(monkeypatch, kind, way):
+    monkeypatch.setattr(kind, "guess", lambda self, capacity: way)
+    monkeypatch.setattr(kind, "usual", lambda self: [])
+
+
+def on_hopper():
+    session = open_session("g (float[] x) => (float[] y) { y = Neg(x) }")
+    return session._engine.device.target.architecture == 90
+
+
+@pytest.mark.parametrize(
+    ("kind", "tile", "parts"),
+    [
+        *(
+            ("float16", tile, parts)
+            for tile, parts in zip(TILES, [1, 2, 3, 8, 4, 1, 1, 2], strict=True)
+        ),
+        ("float", Tile(128, 128), 1),
+        ("float", Tile(64, 112), 6),
+        ("bfloat16", Tile(128, 80), 2),
+    ],
+)
+def test_every_tile_and_split(kind, tile, parts, monkeypatch):
+    if not on_hopper():
+        pytest.skip("needs sm_90")
+    force(monkeypatch, Convolution, Tiling(tile, parts))
+    model = layer(kind, "Conv<pads=[1,0,2,1], strides=[1,2]>", (136, 104, 3, 3), 104)
+    session = compare(model, kind, (2, 104, 13, 15), (2, 136, 14, 7))
+    assert launches(session) == ["Fusion", "TiledConv"]
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "kind", "tile"),
+    [
+        ("Mmas", "float", Tile(128, 128)),
+        ("Mmas", "float16", Tile(64, 48)),
+        ("Mmas", "bfloat16", Tile(192, 64)),
+        ("Fmas", "float", Tile(64, 64)),
+        ("Fmas", "float16", Tile(64, 16)),
+        ("Fmas", "double", Tile(64, 64)),
+    ],
+)
+def test_the_multipliers_of_other_cards_and_types(multiplier, kind, tile, monkeypatch):
+    monkeypatch.setattr(convolution, "multiplier", lambda *_: multiplier)
+    force(monkeypatch, Convolution, Tiling(tile, 1))
+    model = layer(kind, "Conv<pads=[1,1,1,1], group=2>", (140, 64, 3, 3), 128)
+    compare(model, kind, (1, 128, 9, 8), (1, 140, 9, 8), tf32=multiplier == "Mmas")
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+@pytest.mark.parametrize(
+    ("node", "weights", "shape", "outputs"),
+    [
+        ("Conv<pads=[3,3,3,3], strides=[2,2]>", (16, 3, 7, 7), (2, 3, 17, 14), (9, 7)),
+        ("Conv<strides=[4,4]>", (24, 3, 4, 4), (1, 3, 9, 12), (2, 3)),
+        ("Conv<strides=[5]>", (8, 1, 10), (2, 1, 333), (65,)),
+        ("Conv<pads=[40,0]>", (3, 1, 63), (1, 1, 100), (78,)),
+        (
+            "Conv<dilations=[2,1,2], pads=[0,1,2,1,1,0]>",
+            (5, 12, 2, 3, 2),
+            (2, 12, 4, 3, 5),
+            (3, 3, 5),
+        ),
+        ("Conv<strides=[2,2]>", (32, 64, 1, 1), (3, 64, 5, 6), (3, 3)),
+        ("Conv<group=4>", (8, 6, 1, 1), (1, 24, 5, 6), (5, 6)),
+    ],
+)
+def test_few_and_odd_channels_on_the_tensor_cores(node, weights, shape, outputs, kind):
+    compare(layer(kind, node, weights, shape[1]), kind, shape, (shape[0], weights[0], *outputs))
+
+
+@pytest.mark.parametrize(
+    ("strip", "kind", "node", "taps", "outputs"),
+    [
+        (2, "float", "pads=[1,1,1,1]", (3, 3), (6, 17)),
+        (4, "float16", "strides=[2,2]", (3, 3), (2, 8)),
+        (4, "bfloat16", "pads=[2,2,2,0], dilations=[1,3]", (5, 2), (6, 16)),
+        (7, "float16", "pads=[0,4,0,4]", (1, 9), (6, 17)),
+        (7, "double", "strides=[1,2]", (2, 7), (5, 6)),
+    ],
+)
+def test_every_strip(strip, kind, node, taps, outputs, monkeypatch):
+    force(monkeypatch, Channelwise, strip)
+    model = layer(kind, f"Conv<group=24, {node}>", (24, 1, *taps), 24)
+    session = compare(model, kind, (2, 24, 6, 17), (2, 24, *outputs))
+    assert launches(session) == ["Fusion", "Depthwise"]
+
+
+def test_floats_are_rounded_to_tf32_and_not_cut_off():
+    almost_two = np.nextafter(np.float32(2), np.float32(0))
+    w = np.full((16, 32, 2), almost_two)
+    session = open_session(parse("g (float[] x) => (float[] y) { y = Conv(x, w) }", w=w), tf32=True)
+    assert_close(session.run(None, {"x": w})[0], np.full((16, 16, 1), 256), 1e-6)

@@ -1,0 +1,107 @@
+"""How a convolutional model comes to be tuned, and that every rival gives the same result."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import cuonnx
+from cuonnx.kernels import cache
+from cuonnx.runtime import tuning
+from tests.support import FLOAT_TYPES, assert_close, normal, open_session, parse, walks
+
+
+def block(kind="float16", channels=64):
+    dtype, _ = FLOAT_TYPES[kind]
+    nodes = """
+        c = Conv(x, w1, b) r = Relu(c)
+        d = Conv<pads=[1,0,1,1], strides=[1,2]>(r, w3, b) m = Relu(d)
+        e = Conv(m, w1, b) f = Conv(e, w1, b) s = Add(f, m) t = Relu(s)
+        y = MaxPool<kernel_shape=[1,2]>(t)"""
+    return parse(
+        f"g ({kind}[N,{channels},H,W] x) => ({kind}[] y) {{ {nodes} }}",
+        w1=normal((channels, channels, 1, 1), dtype, 1, 0.1),
+        w3=normal((channels, channels, 3, 3), dtype, 2, 0.04),
+        b=normal(channels, dtype, 3),
+    )
+
+
+def check(session, shape, kind="float16", spoil=False):
+    x = normal(shape, FLOAT_TYPES[kind][0])
+    x[0, 0, 0, 0] = np.nan if spoil else 1
+    (expected,) = open_session(block(kind), "numpy").run(None, {"x": x})
+    assert_close(session.run(None, {"x": x})[0], expected, 6e-3)
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUONNX_CACHE_DIR", str(tmp_path))
+
+
+def test_a_new_size_needs_no_walk_no_compiler_and_no_library():
+    session = open_session(block())
+    check(session, (1, 64, 4, 6))
+    with mock.patch.multiple(session._engine.device, load=None, convolution=None, matmul=None):
+        for shape in [(1, 64, 9, 7), (3, 64, 30, 25), (2, 64, 1, 5)]:
+            check(session, shape)
+    assert walks(session) == 1
+
+
+@pytest.mark.parametrize("kind", ["float16", "float"])
+def test_every_rival_agrees_and_keeps_nan(kind, monkeypatch):
+    session, shape = open_session(block(kind), tf32=True), (2, 64, 6, 9)
+    tuner, counts = session._engine.gpu.tuner, {}
+    monkeypatch.setattr(
+        tuner, "tune", lambda problems, _: counts.update({p: n() for p, n in problems.items()})
+    )
+    feeds = {"x": normal(shape, FLOAT_TYPES[kind][0])}
+    session.warmup(feeds)
+    assert len(counts) == 5
+    for rank in range(max(counts.values()) + 1):  # One too many is what a stale cache may hold.
+        monkeypatch.setattr(tuner, "choice", lambda problem, rank=rank: rank)
+        session.warmup(feeds)
+        check(session, shape, kind)
+        check(session, shape, kind, spoil=True)
+
+
+def test_the_libraries_are_offered_the_whole_epilogue():
+    session = open_session(block())
+    device = session._engine.device
+    with mock.patch.multiple(
+        device, convolution=mock.Mock(return_value=None), matmul=mock.Mock(wraps=device.matmul)
+    ):
+        session.warmup({"x": normal((1, 64, 4, 6), "f2")})
+        offered = {call.args[0] for call in device.convolution.call_args_list}
+        products = {call.args[0] for call in device.matmul.call_args_list}
+    parts = sorted((len(p.windows), p.bias, p.residual, p.relu) for p in offered)
+    assert parts == [(0, 1, 0, 0), (0, 1, 0, 1), (0, 1, 1, 1), (2, 1, 0, 1)]
+    assert [(p.rows, p.columns, p.bias) for p in products] == [(12, 64, True)]
+    check(session, (1, 64, 4, 6))
+
+
+def test_a_choice_serves_its_own_sizes_only_and_is_kept_on_disk(monkeypatch):
+    shape, stores = (1, 64, 8, 9), []
+    monkeypatch.setattr(
+        tuning.Tuner, "_time", lambda self, replay, later=iter(range(10**6)): 1 / (1 + next(later))
+    )
+    for _ in range(2):
+        session = open_session(block())
+        with mock.patch.object(tuning, "cache", wraps=cache) as disk:
+            session.warmup({"x": normal(shape, "f2")})
+        stores.append(disk.store.call_count)
+        for other in [shape, (1, 64, 9, 8), shape]:
+            check(session, other)
+    assert stores == [5, 0]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_one_set_of_sizes_earns_its_tuning(deterministic, monkeypatch):
+    monkeypatch.setattr(tuning, "CALLS_FOR_EACH_PROBLEM", 2)
+    options = cuonnx.SessionOptions(use_deterministic_compute=deterministic)
+    session = open_session(block(), options=options)
+    with mock.patch.object(tuning, "cache", wraps=cache) as disk:
+        for _ in range(10):
+            session.run(None, {"x": normal((1, 64, 2, 5), "f2")})
+        assert not disk.store.called
+        check(session, (1, 64, 2, 5))
+    assert disk.store.call_count == (0 if deterministic else 5)
