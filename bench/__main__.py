@@ -35,13 +35,17 @@ def main() -> None:
         figures = measure(arguments.work, Path(caches), arguments.skip, arguments.models)
 
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    results = {
+    setting = {
         "date": datetime.date.today().isoformat(),
         "card": jobs.card(),
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
-        "jobs": figures,
     }
-    text = json.dumps(results, indent=1) + "\n"
+    earlier = json.loads((ROOT / "bench/results.json").read_text())
+    kept = earlier.pop("jobs")  # so that one day's measurements can be taken in parts
+    text = (
+        json.dumps(setting | {"jobs": kept | figures if earlier == setting else figures}, indent=1)
+        + "\n"
+    )
     (ROOT / "bench/results.json").write_text(text)
     report.write(json.loads(text), ROOT / "docs/performance.md")
 

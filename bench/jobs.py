@@ -88,7 +88,8 @@ def torch_fixed(variant: Variant, batch: int, work: Path):
 
 def first_result(engine: str, variant: Variant, work: Path, cache: Path):
     """From the path to a result, in a process that has not touched the GPU; and then its memory."""
-    os.environ["CUONNX_CACHE_DIR"] = str(cache)
+    if engine == "cuonnx":  # NVRTC has a cache of its own.
+        os.environ.update(CUONNX_CACHE_DIR=str(cache), CUDA_CACHE_PATH=str(cache / "cuda"))
     imported = engines.library(engine)
     yield
     before = _gpu_mebibytes()

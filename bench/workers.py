@@ -28,6 +28,7 @@ class Worker:
         if not self._state:
             self._pipe.send("go")
             self._state = self._receive()
+        self._process.kill()  # With torch loaded, an orderly exit takes seconds.
         self._process.join()
         return self._state
 

@@ -21,12 +21,9 @@ MODELS = {
 
 def check(name, tier, count):
     model = vision_model(name)
-    if model.graph.node[-1].op_type in (
-        "Sigmoid",
-        "Softmax",
-    ):  # With noise for weights it saturates.
-        last = model.graph.node[-1]
-        last.CopyFrom(onnx.helper.make_node("Identity", last.input, last.output))
+    for node in model.graph.node[-2:]:  # With noise for weights, these would hide all errors.
+        if node.op_type in ("Sigmoid", "Softmax"):
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output))
     session, reference = open_session(model, tier), oracle(model)
     (declared,) = session.get_inputs()
     half = "float16" in declared.type

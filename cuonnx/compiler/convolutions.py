@@ -13,13 +13,15 @@ from cuonnx.compiler.operands import aligned_rows, contiguous, strided
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT16
 from cuonnx.ir.evaluator import Constants
-from cuonnx.ir.expr import Dim, content, nonnegative, product
-from cuonnx.ir.functions import pad
+from cuonnx.ir.expr import Dim, content, hint, nonnegative, product
+from cuonnx.ir.functions import pad, unfold
 from cuonnx.ir.graph import Uses
+from cuonnx.ir.scalars import REDUCTIONS
 from cuonnx.ir.sliding import Conv, Pool, Window
 from cuonnx.ir.tensor import Tensor, apply, put
 
 _UNIT = 16  # bytes that one instruction loads
+_LARGE_WINDOW = 64  # taps
 _HALF_RANGE = 2.0**8  # a factor further from 1 than this could take float16 weights out of range
 
 
@@ -27,12 +29,8 @@ def fold(x: Tensor, uses: Uses) -> Tensor | None:
     """Move zero padding before a convolution, or a scale or shift of each channel after it, in."""
     if isinstance(x.op, Conv):
         return _with_padding(x, x.op)
-    pairs = [
-        *either_way(x, "add"),
-        *either_way(x, "mul"),
-        *either_way(x, "sub")[:1],
-        *either_way(x, "div")[:1],
-    ]
+    pairs = [*either_way(x, "add"), *either_way(x, "mul")]
+    pairs += [*either_way(x, "sub")[:1], *either_way(x, "div")[:1]]
     for y, other in pairs:
         if not (isinstance(y.op, Conv) and uses[y] == 1 and y.shape == x.shape):
             continue
@@ -55,7 +53,7 @@ def fold(x: Tensor, uses: Uses) -> Tensor | None:
 def lower(x: Tensor) -> Tensor | None:
     """A Call whose kernel finds channels side by side, in runs that it can load at once."""
     if isinstance(x.op, Pool):
-        return Tensor(x.op, [_in_runs(x.args[0])], x.shape, x.dtype)
+        return _lowered_pool(x, x.op)
     if not isinstance(x.op, Conv):
         return None
     windows, groups, (image, weights, *bias) = x.op.windows, x.op.groups, x.args
@@ -85,18 +83,27 @@ def lower(x: Tensor) -> Tensor | None:
     return Tensor(TiledConv(windows, groups), args, shape, x.dtype).reshaped(x.shape)
 
 
+def _lowered_pool(x: Tensor, op: Pool) -> Tensor:
+    (image,), taps = x.args, math.prod(window.taps for window in op.windows)
+    if taps <= max(_LARGE_WINDOW, hint(product(x.shape[1:-1]))):
+        return Tensor(op, [_in_runs(image)], x.shape, x.dtype)
+    # A few large windows are better shared among threads, as a reduction's rows are.
+    for axis, window in reversed(list(enumerate(op.windows, 1))):
+        image = unfold(
+            image, axis, window, x.shape[axis], REDUCTIONS[op.function].identity(x.dtype)
+        )
+    return image.reduce(op.function, range(2, image.rank - 1, 2)).reshaped(x.shape)
+
+
 def _with_padding(x: Tensor, op: Conv) -> Tensor | None:
     padded = x.args[0]
     if not isinstance(padded.op, p.Pad) or padded.args[1].scalar != 0:
         return None
     image, starts = padded.args[0], padded.op.starts
-    after = [
-        new + start - old for new, start, old in zip(padded.shape, starts, image.shape, strict=True)
-    ]
-    amounts = [*after, *(-start for start in starts)]
-    if (starts[0], starts[-1], after[0], after[-1]) != (0,) * 4 or not all(
-        map(nonnegative, amounts)
-    ):
+    axes = zip(starts, image.shape, padded.shape, strict=True)
+    sides = [(-start, new + start - old) for start, old, new in axes]
+    only_grows = all(nonnegative(before) and nonnegative(after) for before, after in sides)
+    if not (only_grows and sides[0] == sides[-1] == (0, 0)):
         return None
     pairs = zip(op.windows, starts[1:], strict=False)
     windows = tuple(window._replace(start=window.start + start) for window, start in pairs)

@@ -19,6 +19,7 @@ from cuonnx.kernels.recipe import Pointers, Problem
 _MOST_PLANS = 2
 _TYPES = {FLOAT32: "FLOAT", FLOAT16: "HALF", BFLOAT16: "BFLOAT16"}
 _UNWANTED = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
+_REFUSALS = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 
 
 class Library:
@@ -36,8 +37,10 @@ class Plans:
         self._library = library
         self._built: list[int] = []
         taps = math.prod(window.taps for window in problem.windows)
-        if problem.pitch * problem.groups != taps * problem.images[-1]:
-            return  # It takes dense weights only.
+        axes = zip(problem.windows, problem.images[1:], problem.result[1:], strict=False)
+        crops = any(axis[0].start > 0 or _after(*axis) < 0 for axis in axes)
+        if crops or problem.pitch * problem.groups != taps * problem.images[-1]:
+            return  # It takes neither negative padding nor gaps in the weights.
         graph, self._tensors = _describe(problem, library.handle)
         self._graph = graph
         exact = problem.dtype == FLOAT32 and not library.tf32
@@ -49,7 +52,7 @@ class Plans:
             graph.deselect_numeric_notes([getattr(cudnn.numerical_note, name) for name in notes])
             # Each of these would take a second to compile.
             graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
-        except cudnn.cudnnGraphNotSupportedError:
+        except _REFUSALS:
             return
         for index in range(graph.get_execution_plan_count()):
             if len(self) < _MOST_PLANS and self._builds(index) and self._keeps_nan(problem, index):
@@ -76,7 +79,7 @@ class Plans:
     def _builds(self, index: int) -> bool:
         try:
             self._graph.build_plan_at_index(index)
-        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError):
+        except _REFUSALS:
             return False
         return bool(self._graph.get_workspace_size_plan_at_index(index) <= WORKSPACE_BYTES)
 

@@ -12,7 +12,7 @@ DEVICE void slide(const Images& images, Index channels, Sum nothing, const Weigh
     using X = typename Images::Across;
     constexpr int TOGETHER = X::TAPS <= 7 && X::DILATION == 1 ? X::TAPS : 1;  // taps that share their loads
     constexpr int SPAN = (Strip - 1) * X::STRIDE + TOGETHER;
-    constexpr int UNROLLED = Images::TAPS <= 9 ? Images::TAPS : 1;
+    constexpr int UNROLLED = Images::TAPS <= 9 ? Images::TAPS : TOGETHER == 1 ? 4 : 1;
 
     const Index thread = Index(blockIdx.x) * blockDim.x + threadIdx.x, runs = quotient(channels, Lanes);
     const Index strips = quotient(images.x.outputs + Strip - 1, Strip);

@@ -28,8 +28,14 @@ def compile_all(sources: Sequence[str], architecture: int) -> list[bytes]:
     """A cubin for each source: from the disk cache, or else compiled, side by side."""
     from cuda.bindings import nvrtc
 
-    options = (*_OPTIONS, f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}")
-    setting = repr((_checked(nvrtc.nvrtcVersion()), options, headers()))
+    options: tuple[str, ...] = (
+        *_OPTIONS,
+        f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}",
+    )
+    version = tuple(_checked(nvrtc.nvrtcVersion()))
+    if version >= (12, 4):  # Less to parse, and parsing is the part that threads cannot share.
+        options += ("--minimal",)
+    setting = repr((version, options, headers()))
 
     def cubin(source: str) -> bytes:
         code = cache.load(setting + source)

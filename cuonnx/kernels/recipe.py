@@ -85,9 +85,11 @@ def recognise(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Recipe | None:
     anchor, x = fusion.anchor, _unshaped(fusion.root)
     if not (anchor and isinstance(anchor.op, TiledConv)) or anchor.dtype == FLOAT64:
         return None
-    view, channels = strided(anchor.args[0]), anchor.args[0].shape[-1]
-    if not view or any(n != 0 and not nonnegative(n - channels) for n in view.strides[:-1]):
-        return None  # Its pixels overlap.
+    view, (*sizes, channels) = strided(anchor.args[0]), anchor.args[0].shape
+    assert view
+    steps = [step for step, size in zip(view.strides, sizes, strict=False) if size != 1]
+    if not all(nonnegative(step - channels) for step in steps):
+        return None  # Its pixels overlap, repeat or run backwards.
     clipped = [y for y, limit in either_way(x, "max") if limit.scalar == 0]
     x = _unshaped(clipped[0]) if clipped else x
     residual = None

@@ -13,7 +13,7 @@ from cuonnx.ir.dtypes import FLOATS
 from cuonnx.ir.expr import Dim, Shape, ceil_divide, product
 from cuonnx.ir.functions import channels_first, channels_last, concat, convolve, take
 from cuonnx.ir.sliding import Window
-from cuonnx.ir.tensor import Tensor, constant, full
+from cuonnx.ir.tensor import Tensor, constant, full, put
 from cuonnx.ops.registry import Ints, op
 from cuonnx.ops.windows import explicit_pads, leading_share, per_axis, place, unplaced
 
@@ -32,8 +32,7 @@ def Conv(
     strides: Ints = (),
 ) -> Tensor:
     w = _checked_weights(x, w, group, kernel_shape)
-    if x.shape[1] != w.shape[1] * group:
-        raise InvalidArgument(f"the weights take {w.shape[1] * group} channels, not {x.shape[1]}")
+    x = _with_channels(x, w.shape[1] * group)
     _check_bias(b, w.shape[0], x)
     windows = unplaced([*map(int, w.shape[2:])], strides, dilations, x.rank - 2)
     placed, outputs, _ = place(x.shape[2:], windows, auto_pad, pads)
@@ -56,8 +55,7 @@ def ConvTranspose(
     strides: Ints = (),
 ) -> Tensor:
     w, rank = _checked_weights(x, w, group, kernel_shape), x.rank - 2
-    if x.shape[1] != w.shape[0]:
-        raise InvalidArgument(f"the weights take {w.shape[0]} channels, not {x.shape[1]}")
+    x = _with_channels(x, w.shape[0])
     _check_bias(b, w.shape[1] * group, x)
     if len(output_shape) == x.rank:
         output_shape = output_shape[2:]
@@ -95,6 +93,13 @@ def _checked_weights(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> Te
     if 0 in w.shape[2:] or (kernel_shape and tuple(kernel_shape) != w.shape[2:]):
         raise InvalidArgument(f"the weights do not hold a kernel of shape {list(kernel_shape)}")
     return w
+
+
+def _with_channels(x: Tensor, channels: Dim) -> Tensor:
+    """`x` with a fixed number of them, even if it was a product of free sizes."""
+    if x.shape[1] != channels:
+        raise InvalidArgument(f"the weights take {channels} channels, not {x.shape[1]}")
+    return x.reshaped(put(x.shape, 1, channels))
 
 
 def _check_bias(b: Tensor | None, channels: Dim, x: Tensor) -> None:

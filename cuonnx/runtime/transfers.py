@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 
 from cuonnx.ir.dtypes import Array, DType
 from cuonnx.runtime.device import Device, aligned
 
-_CHUNK = 1 << 20  # what one thread copies before the GPU can start on it
+_THREADS = 4
+_CHUNK = 1 << 20  # the least that is worth waking a thread for
+_MOST_CHUNK = 4 << 20  # what one thread copies before the GPU can start on it
 _LEAST_STAGING = 1 << 20
-_MOST_STAGING = 16 << 20
+_MOST_STAGING = 32 << 20
 _LEAST_LENT = 1 << 19  # a smaller output is cheaper to copy than to find a block for
 _MOST_LENT = 256 << 20
 
@@ -23,7 +26,7 @@ class Transfers:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._threads = ThreadPoolExecutor(4, thread_name_prefix="cuonnx")
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="cuonnx")
         self._pool = _PinnedPool(device)
         self._staging = np.empty(0, np.uint8)
         self._start = self._used = 0
@@ -65,14 +68,16 @@ class Transfers:
     def _upload_in_chunks(self, address: int, data: Array) -> None:
         at = self._stage(data.size)
         staged = self._staging[at : at + data.size]
+        chunk = min(max(-(-data.size // _THREADS), _CHUNK), _MOST_CHUNK)
 
         def fill(start: int) -> int:
-            staged[start : start + _CHUNK] = data[start : start + _CHUNK]
+            staged[start : start + chunk] = data[start : start + chunk]
             return start
 
-        for start in self._threads.map(fill, range(0, data.size, _CHUNK)):
+        later = self._threads.map(fill, range(chunk, data.size, chunk))
+        for start in chain([fill(0)], later):
             self._device.copy(
-                address + start, self._start + at + start, min(_CHUNK, data.size - start)
+                address + start, self._start + at + start, min(chunk, data.size - start)
             )
 
     def _stage(self, size: int) -> int:

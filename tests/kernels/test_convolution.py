@@ -6,6 +6,7 @@ import pytest
 from cuonnx.kernels import convolution
 from cuonnx.kernels.convolution import Convolution, Tile, Tiling
 from cuonnx.kernels.depthwise import Channelwise
+from cuonnx.runtime import buckets
 from tests.support import FLOAT_TYPES, assert_close, launches, normal, open_session, parse
 
 TILES = convolution.USUAL_TILES + convolution.RIVAL_TILES + convolution.HOPPER_TILES
@@ -128,3 +129,10 @@ def test_floats_are_rounded_to_tf32_and_not_cut_off():
     w = np.full((16, 32, 2), almost_two)
     session = open_session(parse("g (float[] x) => (float[] y) { y = Conv(x, w) }", w=w), tf32=True)
     assert_close(session.run(None, {"x": w})[0], np.full((16, 16, 1), 256), 1e-6)
+
+
+@pytest.mark.parametrize("node", ["Conv<pads=[1,1,1,1], group=16>", "Conv<pads=[1,1,1,1]>"])
+def test_indices_of_64_bits(node, monkeypatch):
+    monkeypatch.setattr(buckets, "_NARROW", 0)
+    model = layer("float16", node, (16, 1 if "group" in node else 16, 3, 3), 16)
+    compare(model, "float16", (2, 16, 5, 7), (2, 16, 5, 7))

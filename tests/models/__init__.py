@@ -35,7 +35,7 @@ def vision_model(name):
     model, random = onnx.load(HERE / "vision" / f"{name}.onnx"), np.random.default_rng(0)
     for tensor in filter(is_weight, tensors(model)):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        spread = np.prod(tensor.dims[1:]) ** -0.5
+        spread = 1.3 * np.prod(tensor.dims[1:]) ** -0.5  # The input still shows in the result.
         tensor.raw_data = random.normal(0, spread, tensor.dims).astype(dtype).tobytes()
     return model
 

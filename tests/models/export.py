@@ -1,4 +1,4 @@
-"""Rewrites the models in this folder: `python -m tests.models.export WORK_FOLDER`, with the bench extra."""
+"""Rewrites the models here: `python -m tests.models.export WORK_FOLDER`, with the bench extra."""
 
 import sys
 from pathlib import Path

@@ -141,6 +141,16 @@ def test_weights_may_be_fed_and_may_change(tier):
         )
 
 
+def test_the_channels_may_be_a_product_of_free_sizes(tier):
+    w, ones = normal((5, 6, 2)), np.ones(1, int)
+    nodes = "r = Reshape(x, s) y = Conv(r, w)"
+    model = parse(f"g (float[N,A,B,7] x) => (float[] y) {{ {nodes} }}", w=w, s=np.array([0, -1, 7]))
+    session = open_session(model, tier)
+    for x in (normal((2, 2, 3, 7)), normal((1, 6, 1, 7))):
+        expected = convolution(x.reshape(-1, 6, 7), w, [0, 0], ones, ones, 1)
+        assert_close(session.run(None, {"x": x})[0], expected)
+
+
 def test_four_spatial_axes_and_an_empty_batch(tier):
     w, ones = normal((2, 3, 2, 1, 2, 2)), np.ones(4, int)
     session = open_session(parse("g (float[] x) => (float[] y) { y = Conv(x, w) }", w=w), tier)

@@ -13,16 +13,13 @@ def agree(
     tier, node, shapes, *, opset=20, outputs="float[] y", tolerance=1e-5, dtype="f4", **constants
 ):
     """`node` reads x, whose sizes are free but for its channels, and perhaps some constants."""
-    kind = {"f4": "float", "f2": "float16", "u1": "uint8", "i1": "int8"}[dtype]
+    kind = {"f4": "float", "u1": "uint8", "i1": "int8"}[dtype]
     axes = ",".join(str(size) if n == 1 else f"d{n}" for n, size in enumerate(shapes[0]))
     model = parse(f"g ({kind}[{axes}] x) => ({outputs}) {{ {node} }}", opset, **constants)
     session, reference = open_session(model, tier), oracle(model)
     for shape in shapes:
-        feeds = {
-            "x": normal(shape, scale=30 if "int" in kind else 1)
-            .astype("i8" if "int" in kind else "f4")
-            .astype(dtype)
-        }
+        x = normal(shape)
+        feeds = {"x": x if dtype == "f4" else (x * 30).astype("i8").astype(dtype)}
         for actual, expected in zip(
             session.run(None, feeds), reference.run(None, feeds), strict=True
         ):
@@ -56,6 +53,13 @@ def test_a_pool_with_random_attributes(seed, tier):
     shapes = shapes_from(random, 2 * kernel, random.choice([1, 3, 8]))
     session = agree(tier, node, shapes, outputs="float[] y" + ", int64[] i" * with_indices)
     assert walks(session) == 1
+
+
+@pytest.mark.parametrize("name", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("window", ["[40,33], pads=[1,2,0,3], strides=[9,20]", "[9,8]", "[1,8]"])
+def test_large_windows(name, window, tier):
+    shapes = [(2, 8, 41, 35), (1, 8, 50, 61)]
+    agree(tier, f"y = {name}<kernel_shape={window}>(x)", shapes)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1"])
@@ -158,7 +162,8 @@ def test_the_early_forms_of_resize(opset, node, scales, mode, tier):
         'y = Resize<mode="linear">(x, "", twice)',
         'y = Resize<mode="cubic">(x, "", odd)',
         's = Shape(x) n = Add(s, more) y = Resize(x, "", "", n)',
-        's = Shape(x) n = Add(s, more) a = Cast<to=1>(n) b = Cast<to=1>(s) r = Div(a, b) y = Resize(x, "", r)',
+        "s = Shape(x) n = Add(s, more) a = Cast<to=1>(n) b = Cast<to=1>(s) "
+        'r = Div(a, b) y = Resize(x, "", r)',
     ],
 )
 def test_resizing_takes_one_walk_for_all_sizes(node, tier):

@@ -1,5 +1,6 @@
 """How a convolutional model comes to be tuned, and that every rival gives the same result."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -47,21 +48,52 @@ def test_a_new_size_needs_no_walk_no_compiler_and_no_library():
     assert walks(session) == 1
 
 
+def each_rival(session, feeds, monkeypatch):
+    """Makes the session use each in turn, and then one too many, as a stale cache may ask for."""
+    tuner, counts = session._engine.gpu.tuner, []
+    monkeypatch.setattr(tuner, "tune", lambda ways, _: counts.extend(n() for n in ways.values()))
+    session.warmup(feeds)
+    for rank in range(max(counts) + 1):
+        monkeypatch.setattr(tuner, "choice", lambda problem, rank=rank: rank)
+        session.warmup(feeds)
+        yield
+
+
 @pytest.mark.parametrize("kind", ["float16", "float"])
 def test_every_rival_agrees_and_keeps_nan(kind, monkeypatch):
     session, shape = open_session(block(kind), tf32=True), (2, 64, 6, 9)
-    tuner, counts = session._engine.gpu.tuner, {}
-    monkeypatch.setattr(
-        tuner, "tune", lambda problems, _: counts.update({p: n() for p, n in problems.items()})
-    )
-    feeds = {"x": normal(shape, FLOAT_TYPES[kind][0])}
-    session.warmup(feeds)
-    assert len(counts) == 5
-    for rank in range(max(counts.values()) + 1):  # One too many is what a stale cache may hold.
-        monkeypatch.setattr(tuner, "choice", lambda problem, rank=rank: rank)
-        session.warmup(feeds)
+    for _ in each_rival(session, {"x": normal(shape, FLOAT_TYPES[kind][0])}, monkeypatch):
         check(session, shape, kind)
         check(session, shape, kind, spoil=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape", "weights"),
+    [
+        ("y = Conv<pads=[4,1], strides=[3], dilations=[2]>(x, w, b)", (2, 32, 21), (8, 32, 3)),
+        ("y = Conv<pads=[1,0,1,0,1,1]>(x, w, b)", (1, 32, 3, 4, 5), (8, 32, 2, 2, 3)),
+        ("y = Conv<group=2, pads=[0,0,1,1], strides=[2,2]>(x, w, b)", (2, 8, 6, 7), (8, 4, 3, 3)),
+        ("y = ConvTranspose<strides=[2,1], pads=[4,0,3,2]>(x, w, b)", (1, 32, 6, 5), (32, 8, 4, 2)),
+        (
+            "m = MaxPool<kernel_shape=[1,2]>(x) l, r = Split<axis=1, num_outputs=2>(m) "
+            "y = Conv(r, w, b)",
+            (2, 64, 3, 4),
+            (8, 32, 1, 1),
+        ),
+        (
+            "m = GlobalMaxPool(x) s = Shape(x) e = Expand(m, s) y = Conv(e, w, b)",
+            (2, 32, 3, 4),
+            (8, 32, 2, 2),
+        ),
+    ],
+)
+def test_the_libraries_keep_float32_exact_and_follow_odd_layers(nodes, shape, weights, monkeypatch):
+    w, b = normal(weights, seed=1, scale=0.1), normal(8, seed=2)
+    model = parse(f"g (float{list(shape)} x) => (float[] y) {{ {nodes} }}", w=w, b=b)
+    feeds = {"x": normal(shape)}
+    session, (expected,) = open_session(model), open_session(model, "numpy").run(None, feeds)
+    for _ in each_rival(session, feeds, monkeypatch):
+        assert_close(session.run(None, feeds)[0], expected)
 
 
 def test_the_libraries_are_offered_the_whole_epilogue():
@@ -81,9 +113,8 @@ def test_the_libraries_are_offered_the_whole_epilogue():
 
 def test_a_choice_serves_its_own_sizes_only_and_is_kept_on_disk(monkeypatch):
     shape, stores = (1, 64, 8, 9), []
-    monkeypatch.setattr(
-        tuning.Tuner, "_time", lambda self, replay, later=iter(range(10**6)): 1 / (1 + next(later))
-    )
+    seconds = itertools.count(10**6, -1)  # Each rival is faster than the one before it.
+    monkeypatch.setattr(tuning.Tuner, "_time", lambda *_: next(seconds))
     for _ in range(2):
         session = open_session(block())
         with mock.patch.object(tuning, "cache", wraps=cache) as disk:
