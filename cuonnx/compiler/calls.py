@@ -42,7 +42,10 @@ class TiledConv(Sliding):
 
 @dataclass(frozen=True)
 class Depthwise(Sliding):
-    """Convolves each channel on its own, with weights [*taps, channel] and perhaps a bias."""
+    """A convolution of groups so small that one load holds them, with as many outputs as inputs.
+
+    The weights are [*taps, input of the group, channel]. A bias may follow.
+    """
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from cuonnx.ir.sliding import Conv, Pool, Window
 from cuonnx.ir.tensor import Tensor, apply, put
 
 _UNIT = 16  # bytes that one instruction loads
+_SMALL_GROUP = 4  # channels; up to here the tensor cores would multiply mostly padding
 _LARGE_WINDOW = 64  # taps
 _HALF_RANGE = 2.0**8  # a factor further from 1 than this could take float16 weights out of range
 
@@ -58,14 +59,15 @@ def lower(x: Tensor) -> Tensor | None:
         return None
     windows, groups, (image, weights, *bias) = x.op.windows, x.op.groups, x.args
     bias, channels = [*map(contiguous, bias)], x.shape[-1]
-    if groups > 1 and weights.shape[-1] == 1:
+    unit, each, last = _UNIT // x.dtype.itemsize, int(weights.shape[-1]), windows[-1]
+    if groups > 1 and each == 1:  # Each output gets a copy of its input.
         repeated = image.unsqueeze(-1).broadcast((*image.shape, channels // groups))
-        image = _in_runs(repeated.reshaped((*image.shape[:-1], channels)))
-        by_tap = weights.squeeze(-1).permute([*range(1, x.rank - 1), 0])
-        return Tensor(Depthwise(windows), [image, contiguous(by_tap), *bias], x.shape, x.dtype)
+        image, groups = repeated.reshaped((*image.shape[:-1], channels)), int(channels)
+    if groups > 1 and groups * each == channels and min(unit, _SMALL_GROUP) % each == 0:
+        args = [_in_runs(image), contiguous(weights.permute([*range(1, x.rank), 0])), *bias]
+        return Tensor(Depthwise(windows), args, x.shape, x.dtype)
 
-    unit, last = _UNIT // x.dtype.itemsize, windows[-1]
-    if groups == 1 and int(weights.shape[-1]) < unit and last.taps > 1 and last.dilation == 1:
+    if groups == 1 and each < unit and last.taps > 1 and last.dilation == 1:
         image, weights = _lines_as_channels(image, weights, last, x.shape[-2])
         windows = (*windows[:-1], Window(1))
     else:

@@ -1,11 +1,11 @@
-// Depthwise convolutions and pools, in which each channel is on its own.
+// Depthwise convolutions and pools, in which each channel is on its own or in a very small group.
 //
 // A thread takes a run of channels for a strip of pixels along x. Their windows overlap, so it
 // loads each input once and hands it to all the pixels that need it.
 #pragma once
 #include "images.cuh"
 
-// `weigh(tap, channel)` gives a function that takes a sum, an input and a lane to the next sum.
+// `weigh(tap, channel)` gives a function that takes a sum, the inputs and a lane to the next sum.
 template <int Lanes, int Strip, class Sum, class Images, class Weigh, class Epilogue>
 DEVICE void slide(const Images& images, Index channels, Sum nothing, const Weigh& weigh, const Epilogue& epilogue) {
     using Inputs = Pack<typename Images::Element, Lanes>;
@@ -53,25 +53,33 @@ DEVICE void slide(const Images& images, Index channels, Sum nothing, const Weigh
 #pragma unroll
                 for (int lane = 0; lane < Lanes; ++lane) {
                     Sum& sum = sums[pixel].lanes[lane];
-                    sum = combine(sum, Sum(inputs[pixel * X::STRIDE + n].lanes[lane]), lane);
+                    sum = combine(sum, inputs[pixel * X::STRIDE + n], lane);
                 }
         }
     }
     finish_pixels<Strip>(at_pixel, first, 1, last, [&](int pixel) { return sums[pixel]; });
 }
 
-// The weights are [tap, channel].
-template <int Lanes, int Strip, class Sum, class Images, class T, class Epilogue>
+// The weights are [tap, input of the group, channel]. A run holds whole groups.
+template <int Lanes, int Strip, class Sum, int Group, class Images, class T, class Epilogue>
 DEVICE void convolve_each_channel(const Images& images, Index channels, const T* weights, const Epilogue& epilogue) {
     const auto weigh = [=](int tap, Index channel) {
-        const auto factors = Pack<T, Lanes>::load(weights + tap * channels + channel);
-        return [=](Sum sum, Sum input, int lane) { return fma(input, Sum(factors.lanes[lane]), sum); };
+        Pack<T, Lanes> factors[Group];
+#pragma unroll
+        for (int n = 0; n < Group; ++n)
+            factors[n] = Pack<T, Lanes>::load(weights + (tap * Group + n) * channels + channel);
+        return [=](Sum sum, const Pack<T, Lanes>& inputs, int lane) {
+#pragma unroll
+            for (int n = 0; n < Group; ++n)
+                sum = fma(Sum(inputs.lanes[lane / Group * Group + n]), Sum(factors[n].lanes[lane]), sum);
+            return sum;
+        };
     };
     slide<Lanes, Strip>(images, channels, Sum(0), weigh, epilogue);
 }
 
 template <int Lanes, int Strip, class Sum, class Images, class Combine, class Epilogue>
 DEVICE void pool(const Images& images, Index channels, Sum nothing, Combine combine, const Epilogue& epilogue) {
-    const auto weigh = [=](int, Index) { return [=](Sum sum, Sum input, int) { return combine(sum, input); }; };
-    slide<Lanes, Strip>(images, channels, nothing, weigh, epilogue);
+    const auto next = [=](Sum sum, const auto& inputs, int lane) { return combine(sum, Sum(inputs.lanes[lane])); };
+    slide<Lanes, Strip>(images, channels, nothing, [=](int, Index) { return next; }, epilogue);
 }

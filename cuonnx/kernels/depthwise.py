@@ -44,14 +44,15 @@ class Channelwise(Stencil[int]):
 
     def code(self, way: int) -> Code:
         if way not in self._codes:
-            x = self.anchor
+            x, types = self.anchor, f"{self.lanes}, {way}, {self.sum_type}"
             if isinstance(x.op, Pool):
                 nothing = literal(REDUCTIONS[x.op.function].identity(x.dtype), x.dtype)
                 name, what = "pool", f"{nothing}, {combiner(x.op.function, x.dtype)}"
             else:
                 name, what = "convolve_each_channel", self.pointers[1]
+                types += f", {x.args[1].shape[-2]}"
             arguments = f"images, {self.scope.index(self.channels)}, {what}, epilogue"
-            call = f"{name}<{self.lanes}, {way}, {self.sum_type}>({arguments});"
+            call = f"{name}<{types}>({arguments});"
             self._codes[way] = self.scope.function(
                 "depthwise.cu", "depthwise", _THREADS, [*self.head, call]
             )

@@ -124,6 +124,16 @@ def test_every_strip(strip, kind, node, taps, outputs, monkeypatch):
     assert launches(session) == ["Fusion", "Depthwise"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "each", "strip"), [("float16", 4, 4), ("float", 4, 1), ("double", 2, 2)]
+)
+def test_small_groups(kind, each, strip, monkeypatch):
+    force(monkeypatch, Channelwise, strip)
+    model = layer(kind, "Conv<group=6, pads=[1,1,1,1]>", (6 * each, each, 3, 3), 6 * each)
+    shape = (2, 6 * each, 4, 9)
+    assert launches(compare(model, kind, shape, shape)) == ["Fusion", "Depthwise"]
+
+
 def test_floats_are_rounded_to_tf32_and_not_cut_off():
     almost_two = np.nextafter(np.float32(2), np.float32(0))
     w = np.full((16, 32, 2), almost_two)

@@ -18,6 +18,7 @@ DISPUTED = {
     "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 }
+WITHOUT_CASES = {"GlobalLpPool", "MaxRoiPool"}  # in onnx 1.23; test_images.py has some
 
 
 @functools.cache
@@ -59,12 +60,12 @@ def check(case, tier):
 @pytest.mark.parametrize("tier", ["numpy", "compiled"])
 @pytest.mark.parametrize("operator", registry.names())
 def test_the_standards_own_cases_pass_or_are_refused(operator, tier):
-    cases, passed = cases_by_operator()[operator], 0
+    cases, passed = cases_by_operator().get(operator, []), 0
     # Compiling takes time, so that tier gets a spread of the cases.
-    for case in cases if tier == "numpy" else cases[:: -(-len(cases) // 2)]:
+    for case in cases if tier == "numpy" else cases[:: max(1, -(-len(cases) // 2))]:
         try:
             check(case, tier)
             passed += 1
         except cuonnx.Unsupported:
             continue
-    assert passed
+    assert passed or (not cases and operator in WITHOUT_CASES)

@@ -72,7 +72,7 @@ def test_every_rival_agrees_and_keeps_nan(kind, monkeypatch):
     [
         ("y = Conv<pads=[4,1], strides=[3], dilations=[2]>(x, w, b)", (2, 32, 21), (8, 32, 3)),
         ("y = Conv<pads=[1,0,1,0,1,1]>(x, w, b)", (1, 32, 3, 4, 5), (8, 32, 2, 2, 3)),
-        ("y = Conv<group=2, pads=[0,0,1,1], strides=[2,2]>(x, w, b)", (2, 8, 6, 7), (8, 4, 3, 3)),
+        ("y = Conv<group=2, pads=[0,0,1,1], strides=[2,2]>(x, w, b)", (2, 16, 6, 7), (8, 8, 3, 3)),
         ("y = ConvTranspose<strides=[2,1], pads=[4,0,3,2]>(x, w, b)", (1, 32, 6, 5), (32, 8, 4, 2)),
         (
             "m = MaxPool<kernel_shape=[1,2]>(x) l, r = Split<axis=1, num_outputs=2>(m) "
