@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import datetime
 import importlib.metadata
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -30,34 +29,30 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     arguments.work.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as caches:
-        os.environ["CUONNX_CACHE_DIR"] = caches
-        figures = measure(arguments.work, Path(caches), arguments.skip, arguments.models)
-
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     setting = {
         "date": datetime.date.today().isoformat(),
         "card": jobs.card(),
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
     }
-    earlier = json.loads((ROOT / "bench/results.json").read_text())
-    kept = earlier.pop("jobs")  # so that one day's measurements can be taken in parts
-    text = (
-        json.dumps(setting | {"jobs": kept | figures if earlier == setting else figures}, indent=1)
-        + "\n"
-    )
-    (ROOT / "bench/results.json").write_text(text)
-    report.write(json.loads(text), ROOT / "docs/performance.md")
+    with tempfile.TemporaryDirectory() as caches:
+        os.environ["CUONNX_CACHE_DIR"] = caches
+        workers = prepare(arguments.work, Path(caches), arguments.skip, arguments.models)
+        for name, figures in measure_all(workers):
+            report.record(
+                setting, name, figures, ROOT / "bench/results.json", ROOT / "docs/performance.md"
+            )
 
 
-def measure(work: Path, caches: Path, skip: list[str], models: list[str]) -> dict[str, dict]:
+def prepare(work: Path, caches: Path, skip: list[str], models: list[str]) -> dict[str, Worker]:
     fixed = [] if "fixed" in skip else [v for v in FIXED if v.model in models]
     started = [] if "start" in skip else [v for v in STARTED if v.model in models]
     workers = {}
     for variant in [] if "torch" in skip else fixed:  # These take longest to prepare.
         for batch in jobs.BATCHES:
             workers[f"torch {variant} {batch}"] = Worker(jobs.torch_fixed, variant, batch, work)
-    measure_all({f"build {v}": Worker(jobs.build, v, work) for v in dict.fromkeys(fixed + started)})
+    builders = {f"build {v}": Worker(jobs.build, v, work) for v in dict.fromkeys(fixed + started)}
+    list(measure_all(builders))
 
     for variant in fixed:
         workers[f"cuonnx {variant}"] = Worker(jobs.cuonnx_fixed, variant, work)
@@ -86,7 +81,7 @@ def measure(work: Path, caches: Path, skip: list[str], models: list[str]) -> dic
     for (name, label), (engine, options) in jobs.STREAMS.items():
         if name in folders:
             workers[f"{label} {name}"] = Worker(jobs.stream, engine, name, folders[name], options)
-    return measure_all(workers)
+    return workers
 
 
 if __name__ == "__main__":

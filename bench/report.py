@@ -1,7 +1,8 @@
-"""Writes the results as the tables of docs/performance.md."""
+"""Keeps the results, and writes them as the tables of docs/performance.md."""
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 
@@ -12,7 +13,13 @@ from bench.models import FIXED, NAMES, STARTED
 _TROUBLES = ("missing", "failed", "wrong")
 
 
-def write(results: dict, page: Path) -> None:
+def record(setting: dict, job: str, figures: dict, store: Path, page: Path) -> None:
+    """Add one job's figures to those of the same day, card and versions."""
+    earlier = json.loads(store.read_text())
+    kept = earlier.pop("jobs")
+    jobs = (kept if earlier == setting else {}) | {job: figures}
+    store.write_text(json.dumps(setting | {"jobs": jobs}, indent=1) + "\n")
+    results = json.loads(store.read_text())  # Its keys are now text.
     between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
     page.write_text(between.sub(lambda _: tables(results), page.read_text("utf-8")), "utf-8")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import traceback
+from collections.abc import Iterator
 
 from bench.engines import Missing
 
@@ -39,14 +40,12 @@ class Worker:
             return {"failed": "the process died"}
 
 
-def measure_all(workers: dict[str, Worker]) -> dict[str, dict]:
+def measure_all(workers: dict[str, Worker]) -> Iterator[tuple[str, dict]]:
     for worker in workers.values():
         worker.wait_until_ready()
-    results = {}
     for name, worker in workers.items():
-        results[name] = worker.measure()
-        print(f"{name}: {results[name]}", flush=True)
-    return results
+        print(f"{name}: {(figures := worker.measure())}", flush=True)
+        yield name, figures
 
 
 def _serve(pipe, job, arguments) -> None:

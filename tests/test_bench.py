@@ -15,6 +15,17 @@ def test_a_peer_that_is_missing_or_wrong_gets_no_figure_and_no_ratio():
     assert "| BERT-base | fp16 | 1 | 1.00 | 4.00 | **4.00x** | 0.50 | wrong | missing |  |" in text
 
 
+def test_each_job_is_kept_at_once_beside_those_of_the_same_setting(tmp_path):
+    store, page = tmp_path / "results.json", tmp_path / "page.md"
+    store.write_text('{"date": "earlier", "jobs": {"cuonnx pages": {"seconds": 9.0}}}')
+    page.write_text("<!-- results -->\n<!-- end of results -->")
+    setting = {"date": "today", "card": "", "versions": {}}
+    for engine, seconds in [("cuonnx", 1.0), ("onnxruntime", 2.0)]:
+        report.record(setting, f"{engine} files", {"seconds": seconds}, store, page)
+    assert list(json.loads(store.read_text())["jobs"]) == ["cuonnx files", "onnxruntime files"]
+    assert "| files | cuonnx | 1.00 |" in page.read_text()
+
+
 def test_the_published_tables_are_those_of_the_published_results():
     results = json.loads((ROOT / "bench/results.json").read_text())
     assert report.tables(results) in (ROOT / "docs/performance.md").read_text("utf-8")

@@ -122,7 +122,9 @@ class Launcher:
     def _load(self, codes: Iterable[Code], bounds: Bounds) -> dict[Code, Any]:
         """The first time it also loads what any size may need, so that no later call compiles."""
         if bounds.wide not in self._functions:
-            codes = [*codes, *(code for work in self.work.values() for code in self._usual(work))]
+            # The kernels of products take longest to compile, so they should start first.
+            works = sorted(self.work.values(), key=lambda work: not isinstance(work, Product))
+            codes = [*(code for work in works for code in self._usual(work)), *codes]
         functions = self._functions.get(bounds.wide, {})
         if new := [code for code in dict.fromkeys(codes) if code not in functions]:
             functions.update(zip(new, self._device.load(new, wide=bounds.wide), strict=True))
