@@ -48,6 +48,13 @@ def strided(x: Tensor) -> Strided | None:
     return Strided(address, tuple(strides))
 
 
+def laid_out(x: Tensor) -> Strided:
+    """The strides of a Call's operand, once the compiler has made sure that it has some."""
+    view = strided(x)
+    assert view is not None, "the compiler has laid the operands out"
+    return view
+
+
 def matrix(x: Tensor) -> Matrix | None:
     if (view := strided(x)) is None:
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cuonnx.ir import primitives as p
-from cuonnx.ir.expr import hint, product
+from cuonnx.ir.expr import ceil_divide, hint, product
 from cuonnx.ir.functions import pad
 from cuonnx.ir.scalars import REDUCTIONS
 from cuonnx.ir.tensor import Tensor
@@ -31,7 +31,7 @@ def split(x: Tensor) -> Tensor | None:
     outer = [axis for axis in kept if axis not in inner]
     before, after = (product(x.shape[axis] for axis in side) for side in (outer, inner))
     rows = source.permute([*outer, *axes, *inner]).reshaped((before, length, after))
-    each = (length + _PARTS - 1) // _PARTS
+    each = ceil_divide(length, _PARTS)
     identity = REDUCTIONS[function].identity(x.dtype)
     rows = pad(rows, [0] * 3, (before, each * _PARTS, after), identity)
     parts = rows.reshaped((before, _PARTS, each, after)).reduce(function, 2)

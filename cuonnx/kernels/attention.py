@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from cuonnx.compiler.calls import Attention, Bias, Mask
-from cuonnx.compiler.operands import Strided, strided
+from cuonnx.compiler.operands import Strided, laid_out
 from cuonnx.ir import expr
 from cuonnx.ir.dtypes import FLOAT16, FLOAT32, DType
 from cuonnx.ir.expr import Dim, Symbol
@@ -29,7 +29,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
     spell, kind = scope.index, C_TYPES[x.dtype]
 
     def rows(name: str, y: Tensor, element: str) -> str:
-        view = _view(y)
+        view = laid_out(y)
         first = f"{scope.pointer(y.base)} + {spell(_address(view, 2))}"
         pitch, count = spell(view.strides[2]), spell(y.shape[2])
         return f"const Rows<{element}> {name}{{{first}, {pitch}, {count}}};"
@@ -72,7 +72,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
 
 def _adjustments(op: Attention, masks: Sequence[Tensor], scope: Scope) -> Iterator[str]:
     """The statements that take a score from the product to the softmax."""
-    operands = (f"{scope.pointer(y.base)}[{scope.index(_address(_view(y), 4))}]" for y in masks)
+    operands = (f"{scope.pointer(y.base)}[{scope.index(_address(laid_out(y), 4))}]" for y in masks)
     yield f"score *= {literal(op.scale, FLOAT32)};"
     for step in op.steps:
         if isinstance(step, Bias):
@@ -98,12 +98,6 @@ def _skippable_past(op: Attention, dtype: DType) -> Dim | None:
         elif isinstance(step, Mask) and step.fill > hides and not step.adds:
             diagonal = None
     return diagonal
-
-
-def _view(x: Tensor) -> Strided:
-    view = strided(x)
-    assert view is not None, "the compiler has laid the operands out"
-    return view
 
 
 def _address(view: Strided, axes: int) -> Dim:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cuonnx.compiler.calls import TiledConv
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.compiler.matching import either_way
-from cuonnx.compiler.operands import contiguous, strided
+from cuonnx.compiler.operands import contiguous, laid_out
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT64, DType
 from cuonnx.ir.expr import nonnegative
@@ -62,8 +62,7 @@ class Recipe:
 
     def problem(self, exact: Capacity) -> Problem:
         x = self.convolution
-        view = strided(x.args[0])
-        assert view
+        view = laid_out(x.args[0])
         assert isinstance(x.op, TiledConv)
         images, strides, result = (
             (*map(exact, s),) for s in (x.args[0].shape, view.strides, x.shape)
@@ -74,8 +73,7 @@ class Recipe:
 
     def pointers(self, exact: Capacity, address: Callable[[Tensor], int]) -> Pointers:
         images, weights, *bias = self.convolution.args
-        view = strided(images)
-        assert view
+        view = laid_out(images)
         first = address(images.base) + exact(view.offset) * images.dtype.itemsize
         optional = (address(y.base) if y else 0 for y in (next(iter(bias), None), self.residual))
         return Pointers(address(self.result), first, address(weights.base), *optional)
@@ -85,8 +83,7 @@ def recognise(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Recipe | None:
     anchor, x = fusion.anchor, _unshaped(fusion.root)
     if not (anchor and isinstance(anchor.op, TiledConv)) or anchor.dtype == FLOAT64:
         return None
-    view, (*sizes, channels) = strided(anchor.args[0]), anchor.args[0].shape
-    assert view
+    view, (*sizes, channels) = laid_out(anchor.args[0]), anchor.args[0].shape
     steps = [step for step, size in zip(view.strides, sizes, strict=False) if size != 1]
     if not all(nonnegative(step - channels) for step in steps):
         return None  # Its pixels overlap, repeat or run backwards.

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from cuonnx.compiler import Target
 from cuonnx.compiler.fusion import Fusion
-from cuonnx.compiler.operands import strided
+from cuonnx.compiler.operands import laid_out
 from cuonnx.ir.dtypes import DType, computed
 from cuonnx.ir.expr import Dim, content, product, variable
 from cuonnx.ir.indexing import split_among, unflatten
@@ -70,9 +70,8 @@ class Stencil(Generic[Way]):
 
     def _images(self) -> list[str]:
         x, spell = self.anchor, self.scope.index
-        image, view = x.args[0], strided(x.args[0])
+        image, view = x.args[0], laid_out(x.args[0])
         assert isinstance(x.op, Sliding)
-        assert view, "the compiler has laid the operands out"
         axes = [*zip(x.op.windows, image.shape[1:], x.shape[1:], view.strides[1:], strict=False)]
         kinds, values = [], []
         for window, inputs, outputs, pitch in [(Window(1), 1, 1, 0)] * (3 - len(axes)) + axes:

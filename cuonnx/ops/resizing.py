@@ -140,19 +140,20 @@ def _changes(
         if not all(read(scales > 0)):
             raise InvalidArgument("a scale is not positive")
         kept = [*map(bool, read(scales.equals(1)))]
-        new = _scaled(old, scales, read) or read((before * scales).cast(INT64))
+        exact = _scaled(old, read(scales)) if scales.static else None
+        new = exact or read((before * scales).cast(INT64))
     return [
         (a, None) if same else (b, take(scales, constant(np.array(n)), 0))
         for n, (a, b, same) in enumerate(zip(old, new, kept, strict=True))
     ]
 
 
-def _scaled(old: Dims, scales: Tensor, read: Read) -> Dims:
+def _scaled(old: Dims, scales: Sequence[float]) -> Dims | None:
     """Lengths that stay expressions of the old ones, if no product with a scale needs rounding."""
-    ratios = [float(scale).as_integer_ratio() for scale in read(scales)] if scales.static else []
-    if all(denominator <= 64 for _, denominator in ratios):
-        return [size * n // d for size, (n, d) in zip(old, ratios, strict=False)]
-    return ()
+    ratios = [float(scale).as_integer_ratio() for scale in scales]
+    if any(denominator > 64 for _, denominator in ratios):
+        return None
+    return [size * n // d for size, (n, d) in zip(old, ratios, strict=True)]
 
 
 def _cropped(roi: Tensor | None, n: int, count: int, size: Dim, length: Dim) -> Tensor:
