@@ -71,6 +71,8 @@ class Attention(Call):
     [batch, head, query, key]. The result is [batch, query, head, width], ready for the next layer.
     """
 
+    kernel = "attention"
+
     scale: float
     steps: tuple[Bias | Mask, ...]
     zeroes_nan: bool  # a row whose softmax is NaN gives zeros

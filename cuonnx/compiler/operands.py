@@ -109,6 +109,8 @@ def lay_out(x: Tensor) -> Tensor | None:
         args += [
             y if strided(y) else _copy(y.compact(y.shape)).broadcast(y.shape) for y in x.args[3:]
         ]
+    elif isinstance(x.op, p.Call) and x.op.kernel:
+        args = [*map(contiguous, x.args)]
     else:
         return None
     return Tensor(x.op, args, x.shape, x.dtype)

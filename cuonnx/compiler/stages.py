@@ -61,6 +61,6 @@ def _tier(x: Tensor, best: Tier) -> tuple[Tier, str]:
         if y.dtype not in ON_GPU:
             return Tier.NUMPY, f"the GPU has no {'string' if y.dtype.hasobject else y.dtype} type"
     slides = isinstance(x.op, Sliding) and len(x.op.windows) <= 3
-    if isinstance(x.op, p.Call) and not (slides or isinstance(x.op, p.MatMul)):
+    if isinstance(x.op, p.Call) and not (x.op.kernel or slides or isinstance(x.op, p.MatMul)):
         return max(best, Tier.CUPY), "it has no kernel of its own"
     return best, ""

@@ -11,6 +11,8 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = Any  # a NumPy or CuPy array
 
 BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -22,11 +24,24 @@ HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 ON_GPU = FLOATS | INTEGERS | {BOOL}
+# No back end knows these. A value is held as its bits, in one byte, and can only be moved about.
+NARROW = frozenset(
+    np.dtype(getattr(ml_dtypes, name))
+    for name in (
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+        *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
+    )
+)
+
+
+def held(dtype: DType) -> DType:
+    """The type that back ends see."""
+    return UINT8 if dtype in NARROW else dtype
 
 
 def computed(dtype: DType) -> DType:
     """The type in which values of `dtype` are held while they are worked on."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if dtype in HALVES else held(dtype)
 
 
 def rounded(array: Array, dtype: DType) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Self, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -40,15 +40,15 @@ class Input(Primitive):
 
 @dataclass(frozen=True)
 class Constant(Primitive):
-    """Small constants are equal if their bits are; large ones only if they are one array."""
+    """Small constants are equal if their bits are; large ones only if they lie in one place."""
 
     array: Array = field(compare=False, repr=False)
     identity: object = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        small = self.array.size <= SMALL
-        bits = (self.array.dtype, self.array.tobytes()) if small else id(self.array)
-        object.__setattr__(self, "identity", bits)
+        array = self.array
+        bits = array.tobytes() if array.size <= SMALL else (array.ctypes.data, array.strides)
+        object.__setattr__(self, "identity", (array.dtype, bits))
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         return xp.asarray(self.array)
@@ -182,6 +182,17 @@ class Cast(Primitive):
 
 
 @dataclass(frozen=True)
+class Bitcast(Primitive):
+    """The same bits, as another type of the same width."""
+
+    source: DType
+    target: DType
+
+    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
+        return args[0].astype(self.source, order="C").view(self.target)
+
+
+@dataclass(frozen=True)
 class Gather(Primitive):
     """`source[:, i, j, ...]`, from `axis` on, for indices that broadcast like a Map's operands."""
 
@@ -190,7 +201,7 @@ class Gather(Primitive):
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         source, *indices = args
         for index, size in zip(indices, source.shape[self.axis :], strict=False):
-            _check_range(index, -size, size)
+            check_range(index, -size, size)
         return source[*[slice(None)] * self.axis, *indices]
 
 
@@ -215,7 +226,13 @@ class Reduce(Primitive):
 
 @dataclass(frozen=True)
 class Call(Primitive):
-    """Work with an implementation of its own. Half-precision operands are rounded for it."""
+    """Work with an implementation of its own. Half-precision operands are rounded for it.
+
+    `kernel` names the module of `cuonnx.kernels` that generates its code, for dense operands.
+    Without one it runs through CuPy, unless the compiler makes other Calls of it.
+    """
+
+    kernel: ClassVar[str] = ""
 
 
 @dataclass(frozen=True)
@@ -226,34 +243,6 @@ class MatMul(Call):
         return xp.matmul(*args)
 
 
-@dataclass(frozen=True)
-class CumSum(Call):
-    axis: int
-
-    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        return args[0].cumsum(self.axis)
-
-
-@dataclass(frozen=True)
-class NonZero(Call):
-    """The coordinates of the true elements, one row for each axis."""
-
-    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        return xp.stack(xp.nonzero(args[0]))
-
-
-@dataclass(frozen=True)
-class Scatter(Call):
-    """A vector of zeros, with the first operand's elements at the positions in the second."""
-
-    def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        values, positions = args
-        _check_range(positions, 0, shape[0])
-        result = xp.zeros(shape, values.dtype)
-        result[positions] = values
-        return result
-
-
-def _check_range(index: Array, least: int, end: int) -> None:
+def check_range(index: Array, least: int, end: int) -> None:
     if ((index < least) | (index >= end)).any():
         raise InvalidArgument(BAD_INDEX)

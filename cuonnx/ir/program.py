@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import held
 from cuonnx.ir.sizes import plain
 from cuonnx.ir.tensor import Tensor
 
@@ -36,12 +37,14 @@ def freeze(outputs: Sequence[Tensor], ready: Mapping[Tensor, int]) -> tuple[Tens
     merged: dict[Hashable, Tensor] = {}
 
     def copy(x: Tensor, op: p.Primitive, args: Sequence[Tensor]) -> Tensor:
-        shape = tuple(map(plain, x.shape))
+        shape, dtype = tuple(map(plain, x.shape)), held(x.dtype)
         if isinstance(op, p.Reshape | p.Broadcast) and shape == args[0].shape:
             return args[0]
-        key = (op, shape, x.dtype, *args)
+        if isinstance(op, p.Bitcast) and op.source == op.target:
+            return args[0]
+        key = (op, shape, dtype, *args)
         if key not in merged:
-            merged[key] = Tensor(op, args, shape, x.dtype, x.origin)
+            merged[key] = Tensor(op, args, shape, dtype, x.origin)
         return merged[key]
 
     def find(x: Tensor) -> Tensor:

@@ -60,6 +60,8 @@ SCALARS: dict[str, Scalar] = {
     "and": Scalar(_ufunc("bitwise_and"), "{0} & {1}"),
     "or": Scalar(_ufunc("bitwise_or"), "{0} | {1}"),
     "xor": Scalar(_ufunc("bitwise_xor"), "{0} ^ {1}"),
+    "shift_left": Scalar(special.shift_left, "shift_left({0}, {1})"),
+    "shift_right": Scalar(special.shift_right, "shift_right({0}, {1})"),
 }
 
 

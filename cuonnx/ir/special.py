@@ -63,3 +63,17 @@ def power(xp: ModuleType, base: Array, exponent: Array) -> Array:
         return xp.power(base, exponent)
     result = xp.power(base, abs(exponent))
     return xp.where((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+def shift_left(xp: ModuleType, x: Array, count: Array) -> Array:
+    return xp.where(_is_shift(count), x << count, x.dtype.type(0))
+
+
+def shift_right(xp: ModuleType, x: Array, count: Array) -> Array:
+    """The sign fills the bits that become free."""
+    return xp.where(_is_shift(count), x >> count, -(x < 0).astype(x.dtype))
+
+
+def _is_shift(count: Array) -> Array:
+    """Any other count moves all the bits out."""
+    return (count >= 0) & (count < 8 * count.dtype.itemsize)

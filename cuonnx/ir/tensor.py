@@ -10,7 +10,7 @@ import numpy as np
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir import folding
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, Array, DType, computed
+from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, NARROW, Array, DType, computed, held
 from cuonnx.ir.expr import Dim, Expr, Shape, product
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
 from cuonnx.ir.sizes import identical, is_one, settled
@@ -155,6 +155,13 @@ class Tensor:
         x = self.compact(self.shape)
         return make(p.Cast(x.dtype, dtype, rounds), [x], x.shape, dtype).broadcast(self.shape)
 
+    def bitcast(self, dtype: DType) -> Tensor:
+        if dtype == self.dtype:
+            return self
+        if dtype.itemsize != self.dtype.itemsize or dtype.hasobject or self.dtype.hasobject:
+            raise InvalidArgument(f"the bits of {self.dtype} do not make a {dtype}")
+        return make(p.Bitcast(held(self.dtype), held(dtype)), [self], self.shape, dtype)
+
     def equals(self, other: Operand) -> Tensor:
         return apply("equal", self, other)
 
@@ -190,6 +197,15 @@ class Tensor:
 
     def __or__(self, other: Operand) -> Tensor:
         return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return apply("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Tensor:
+        return apply("shift_left", self, other)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return apply("shift_right", self, other)
 
     def __lt__(self, other: Operand) -> Tensor:
         return apply("less", self, other)
@@ -247,6 +263,8 @@ def make(op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType) ->
 def constant(array: Array, dtype: DType | None = None) -> Tensor:
     """A known tensor. With a half-precision `dtype`, the array may hold float32."""
     dtype = array.dtype if dtype is None else dtype
+    if array.dtype in NARROW:
+        array = array.view(held(array.dtype))
     if array.size == 0:
         return make(p.Constant(array), [], array.shape, dtype)
     return Tensor(p.Constant(array), [], array.shape, dtype)
@@ -277,6 +295,8 @@ def apply(function: str, *operands: Operand) -> Tensor:
     if len(dtypes) != 1:
         raise InvalidArgument(f"operands differ in type: {', '.join(sorted(map(str, dtypes)))}")
     (dtype,) = dtypes
+    if dtype in NARROW and function != "where":
+        raise InvalidArgument(f"{dtype} has no arithmetic")
     tensors = [as_tensor(x, dtype) for x in operands]
     shape, args, least = align(tensors)
     result = _shortcut(function, args) or make(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from cuonnx.compiler.calls import Attention, Bias, Mask
+from cuonnx.compiler.calls import Attention, Bias, Mask, Target
 from cuonnx.compiler.operands import Strided, laid_out
 from cuonnx.ir import expr
 from cuonnx.ir.dtypes import FLOAT16, FLOAT32, DType
@@ -19,7 +19,7 @@ _COORDINATES = ("batch", "head", "query", "key")
 _LOWEST_HALF = -65504.0
 
 
-def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
+def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list[Kernel]:
     op = x.op
     assert isinstance(op, Attention)
     q, k, v, *masks = x.args
@@ -67,7 +67,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType]) -> Kernel:
         return Geometry(max(most, sharers * min(most, _FEW_BLOCKS)), _THREADS)
 
     code = scope.function("attention.cu", "attention", _THREADS, body, shared_bytes)
-    return Kernel(code, scope.buffers, [blocks], geometry)
+    return [Kernel(code, scope.buffers, [blocks], geometry)]
 
 
 def _adjustments(op: Attention, masks: Sequence[Tensor], scope: Scope) -> Iterator[str]:

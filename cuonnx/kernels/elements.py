@@ -222,6 +222,8 @@ class Elements:
 def _expression(op: p.Primitive) -> str:
     if isinstance(op, p.Map):
         return SCALARS[op.function].cuda
+    if isinstance(op, p.Bitcast):
+        return f"same_bits<{C_TYPES[op.target]}, {C_TYPES[op.source]}>({{0}})"
     assert isinstance(op, p.Cast)
     text = _rounded("{0}", op.source) if op.rounds else "{0}"
     if op.target == BOOL:

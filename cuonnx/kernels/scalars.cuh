@@ -39,6 +39,15 @@ DEVICE T floored_remainder(T a, T b) {
     return rest != 0 && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
 }
 
+template <class T> DEVICE T shift_left(T x, T n) { return UInt64(n) < 8 * sizeof(T) ? T(UInt64(x) << n) : 0; }
+template <class T> DEVICE T shift_right(T x, T n) { return UInt64(n) < 8 * sizeof(T) ? x >> n : -(x < 0); }
+
+template <class To, class From>
+DEVICE To same_bits(From from) {
+    union { From from; To to; } both{from};
+    return both.to;
+}
+
 template <class T>
 DEVICE T power(T base, T exponent) {
     if constexpr (is_float<T>) {

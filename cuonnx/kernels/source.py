@@ -71,6 +71,16 @@ class Kernel:
     checks: Sequence[str] = ()  # the node to blame for each fault number, from 1
 
 
+class Chain:
+    """Kernels that run one after another, and share one fault flag."""
+
+    def __init__(self, *kernels: Kernel) -> None:
+        self.kernels = kernels
+        self.buffers = list(dict.fromkeys(x for kernel in kernels for x in kernel.buffers))
+        self.extents = [size for kernel in kernels for size in kernel.extents]
+        self.checks = max((kernel.checks for kernel in kernels), key=len)
+
+
 def pack_arguments(arguments: Sequence[int | bytes]) -> tuple[object, int]:
     """A buffer with a kernel's arguments, and the address in it of the array of their addresses."""
     values = [x if isinstance(x, bytes) else x.to_bytes(8, sys.byteorder) for x in arguments]

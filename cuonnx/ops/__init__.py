@@ -1,22 +1,11 @@
 """The ONNX operators, by family. Importing this package registers them all."""
 
-from cuonnx.ops import (  # noqa: F401
-    activations,
-    attention,
-    constants,
-    control,
-    convolution,
-    elementwise,
-    indexing,
-    interpolation,
-    linalg,
-    normalization,
-    padding,
-    pooling,
-    reductions,
-    resizing,
-    shapes,
-)
+import importlib
+import pkgutil
+
 from cuonnx.ops.registry import Operator, find
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 __all__ = ["Operator", "find"]

@@ -1,14 +1,11 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons and logic."""
 
 from __future__ import annotations
 
 import math
 from functools import reduce
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
-from cuonnx.errors import Unsupported
-from cuonnx.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, ON_GPU, STRING, DType
+from cuonnx.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS
 from cuonnx.ir.functions import isnan, maximum, minimum, where
 from cuonnx.ir.tensor import Tensor, apply, broadcast_shapes, full
 from cuonnx.ops.registry import op
@@ -109,19 +106,3 @@ def IsNaN(x: Tensor) -> Tensor:
 def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     infinities = [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
     return reduce(Tensor.__or__, map(x.equals, infinities), full(x.shape, False, BOOL))
-
-
-@op(since=6)
-def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast(x, tensor_dtype_to_np_dtype(to))
-
-
-@op()
-def CastLike(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast(x, like.dtype)
-
-
-def _cast(x: Tensor, dtype: DType) -> Tensor:
-    if dtype not in ON_GPU and dtype not in (STRING, x.dtype):
-        raise Unsupported(f"casting to {dtype} is not supported")
-    return x.cast(dtype)

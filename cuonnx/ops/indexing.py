@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir import primitives as p
+from cuonnx.ir import ordering
 from cuonnx.ir.dtypes import BOOL, INT64
 from cuonnx.ir.functions import gather, iota, take, where
 from cuonnx.ir.tensor import Tensor, make
@@ -45,7 +45,7 @@ def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 def NonZero(x: Tensor, *, read: Read) -> Tensor:
     found = x.cast(BOOL).reshaped(x.shape or (1,))
     (count,) = read(found.cast(INT64).sum(range(found.rank)))
-    return make(p.NonZero(), [found], (x.rank, count), INT64)
+    return make(ordering.NonZero(), [found], (x.rank, count), INT64)
 
 
 @op()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir import primitives
+from cuonnx.ir import ordering
 from cuonnx.ir.dtypes import FLOATS, INT64, computed
 from cuonnx.ir.expr import Dim, product
 from cuonnx.ir.functions import (
@@ -121,7 +121,7 @@ def MaxUnpool(
     inferred = [*x.shape[:2], *(window.span(size) - sum(both) for size, window, both in axes)]
     shape = checked_shape(output_shape or inferred)
     flat = [y.reshaped((x.size,)) for y in (x, indices)]
-    return make(primitives.Scatter(), flat, (product(shape),), x.dtype).reshaped(shape)
+    return make(ordering.Scatter(), flat, (product(shape),), x.dtype).reshaped(shape)
 
 
 @op()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir import primitives as p
+from cuonnx.ir import ordering
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, INTEGERS
 from cuonnx.ir.expr import product
 from cuonnx.ir.functions import concat, exp, iota, isnan, log, sqrt, where
@@ -91,4 +91,4 @@ def CumSum(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Ten
         return backwards.slice(axis, length - 1, length, -1)
     if exclusive:
         x = concat([full(put(x.shape, axis, 1), 0, x.dtype), x], axis).slice(axis, 0, length)
-    return make(p.CumSum(axis), [x], x.shape, x.dtype)
+    return make(ordering.CumSum(axis), [x], x.shape, x.dtype)

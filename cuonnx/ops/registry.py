@@ -32,6 +32,8 @@ Subgraph: TypeAlias = Callable[..., list[Tensor]]
 Read: TypeAlias = Callable[[Tensor], list[Any]]
 OutputCount: TypeAlias = int
 
+MICROSOFT = "com.microsoft"
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NUMBERS: dict[str, Callable[[Any], Any]] = {
     "Dim": lambda size: size,
@@ -90,14 +92,14 @@ def _convert(name: str, value: Any, kind: str, inputs: Sequence[Tensor | None], 
     return [*map(int, values)] if kind == "Ints" else values
 
 
-_OPERATORS: dict[str, dict[int, Operator]] = {}
+_OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
 
 
-def op(since: int = 1, name: str = "") -> Callable[[_Function], _Function]:
+def op(since: int = 1, name: str = "", domain: str = "") -> Callable[[_Function], _Function]:
     """Register the meaning that an operator has from opset `since` on."""
 
     def register(function: _Function) -> _Function:
-        _OPERATORS.setdefault(name or function.__name__, {})[since] = Operator(function)
+        _OPERATORS.setdefault((domain, name or function.__name__), {})[since] = Operator(function)
         return function
 
     return register
@@ -109,10 +111,10 @@ def one_of(name: str, value: str, options: Collection[str]) -> None:
 
 
 def find(domain: str, op_type: str, opset: int) -> Operator | None:
-    meanings = _OPERATORS.get(op_type, {}) if domain == "" else {}
+    meanings = _OPERATORS.get((domain, op_type), {})
     since = max((version for version in meanings if version <= opset), default=None)
     return None if since is None else meanings[since]
 
 
-def names() -> list[str]:
-    return sorted(_OPERATORS)
+def names(domain: str = "") -> list[str]:
+    return sorted(name for home, name in _OPERATORS if home == domain)

@@ -23,6 +23,14 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def in_turn(launches: Sequence[Launch]) -> Launch:
+    def launch_all(stream: int) -> None:
+        for launch in launches:
+            launch(stream)
+
+    return launch_all
+
+
 class Memory(Protocol):
     """GPU memory that lasts as long as this object does."""
 

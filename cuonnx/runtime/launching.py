@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from cuonnx.compiler.calls import Linear, Target, TiledConv
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.compiler.plan import CallLaunch, Plan
+from cuonnx.ir.primitives import Call
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels import attention, few_rows, fused, matmul, recipe
+from cuonnx.kernels import few_rows, fused, matmul, recipe
 from cuonnx.kernels.convolution import Convolution
 from cuonnx.kernels.depthwise import Channelwise
 from cuonnx.kernels.matmul import Product
-from cuonnx.kernels.source import Code, Geometry, Kernel
+from cuonnx.kernels.source import Chain, Code, Geometry, Kernel
 from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime.buckets import Bounds
-from cuonnx.runtime.device import Device, Launch
+from cuonnx.runtime.device import Device, Launch, in_turn
 from cuonnx.runtime.faults import Faults
 
 _MOST_PRODUCTS = 3  # of cuBLASLt's, as rivals of a convolution
 
-Work: TypeAlias = Kernel | Stencil[Any] | Product
+Work: TypeAlias = Chain | Stencil[Any] | Product
 # Takes a problem, and a function that counts the ways to solve it. The first is the best guess.
 Choose: TypeAlias = Callable[[Hashable, Callable[[], int]], int]
 
@@ -51,14 +53,21 @@ class Launcher:
             return self._bind_product(work, place, choose)
         if isinstance(work, Stencil):
             return self._bind_stencil(work, place, choose)
-        geometry = work.geometry(place.bounds.capacity)
-        return self._bind_code(work.code, geometry, self._arguments(root, place), place.bounds)
+        launches = [self._bind_kernel(root, kernel, place) for kernel in work.kernels]
+        return launches[0] if len(launches) == 1 else in_turn(launches)
 
     def load_rivals(self, bounds: Bounds) -> None:
         """Compile, side by side, what tuning is about to try one by one."""
         stencils = [work for work in self.work.values() if isinstance(work, Stencil)]
         if bounds.sizes is not None:
             self._load([s.code(way) for s in stencils for way in s.rivals(bounds.exact)], bounds)
+
+    def _bind_kernel(self, root: Tensor, kernel: Kernel, place: Place) -> Launch:
+        geometry, arguments = (
+            kernel.geometry(place.bounds.capacity),
+            self._arguments(root, kernel, place),
+        )
+        return self._bind_code(kernel.code, geometry, arguments, place.bounds)
 
     def _bind_product(self, work: Product, place: Place, choose: Choose) -> Launch:
         """Its ways are ours first, and then the library's."""
@@ -88,7 +97,7 @@ class Launcher:
                 return chosen[0]
         code, geometry, shared_bytes, leading = work.setting(way, capacity, address)
         arguments = [x if isinstance(x, int) else self._device.tensor_map(x) for x in leading]
-        arguments += self._arguments(work.fusion.root, place)
+        arguments += self._arguments(work.fusion.root, work, place)
         return self._device.bind(
             self._load([code], bounds)[code], geometry, shared_bytes, arguments
         )
@@ -109,8 +118,10 @@ class Launcher:
             launches += [plans.bind(pointers, rank) for rank in range(len(plans))]
         return launches
 
-    def _arguments(self, root: Tensor, place: Place) -> list[int | bytes]:
-        pointers = [place.addresses[x] for x in self.work[root].buffers]
+    def _arguments(
+        self, root: Tensor, work: Kernel | Stencil[Any], place: Place
+    ) -> list[int | bytes]:
+        pointers = [place.addresses[x] for x in work.buffers]
         return [place.sizes, self.faults.addresses.get(root, 0), *pointers]
 
     def _bind_code(
@@ -134,15 +145,18 @@ class Launcher:
         if isinstance(work, Product):
             ours = work.weights and few_rows.serves(work.dtype, self._device.target)
             return [few_rows.code(work.dtype, tile) for tile in few_rows.TILES if ours]
-        return work.usual() if isinstance(work, Stencil) else [work.code]
+        return work.usual() if isinstance(work, Stencil) else [k.code for k in work.kernels]
 
 
 def _work(launch: Fusion | CallLaunch, plan: Plan, target: Target) -> Work:
     if isinstance(launch, CallLaunch):
-        if isinstance(launch.root.op, Linear):
-            return matmul.describe(launch.root)
-        return attention.generate(launch.root, plan.storage)
+        x = launch.root
+        if isinstance(x.op, Linear):
+            return matmul.describe(x)
+        assert isinstance(x.op, Call)
+        module = importlib.import_module(f"cuonnx.kernels.{x.op.kernel}")
+        return Chain(*module.generate(x, plan.storage, target))
     if launch.anchor is None:
-        return fused.generate(launch, plan.storage)
+        return Chain(fused.generate(launch, plan.storage))
     kind = Convolution if isinstance(launch.anchor.op, TiledConv) else Channelwise
     return kind(launch, plan.storage, target)

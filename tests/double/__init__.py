@@ -13,6 +13,7 @@ from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import computed
 from cuonnx.ir.sliding import Conv, Window
 from cuonnx.kernels.source import pack_arguments
+from cuonnx.runtime.device import in_turn
 from tests.double import build
 
 GUARD = 4096  # bytes on both sides of an allocation that must stay as they are
@@ -202,10 +203,4 @@ class CpuDevice:
         return Plans(self, problem)
 
     def capture(self, launches):
-        launches = list(launches)
-
-        def replay(stream):
-            for launch in launches:
-                launch(stream)
-
-        return replay
+        return in_turn(list(launches))

@@ -124,6 +124,5 @@ def test_no_name_in_a_model_reaches_generated_source():
     graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
     session = open_session(model)
     assert_close(session.run(None, {name: np.array([3])})[0], W[[3]])
-    assert not any(
-        "#error" in work.code.text for work in runners(session)[0]._launcher.work.values()
-    )
+    (work,) = runners(session)[0]._launcher.work.values()
+    assert not any("#error" in kernel.code.text for kernel in work.kernels)

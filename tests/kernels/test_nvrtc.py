@@ -85,7 +85,8 @@ def test_every_scalar_function_compiles(kind, monkeypatch):
     assert_compiles(texts, architecture)
     if kind in FLOAT_TYPES:
         functions = [s.cuda.partition("(")[0] for s in SCALARS.values() if "(" in s.cuda]
-        assert all(f"{function}(" in "".join(texts) for function in functions)
+        missing = {function for function in functions if f"{function}(" not in "".join(texts)}
+        assert missing == {"shift_left", "shift_right"}  # They take integers.
 
 
 def test_bad_source_is_an_error_with_the_log():

@@ -1,0 +1,1 @@
+"""The operators of the domain com.microsoft that published models use."""
