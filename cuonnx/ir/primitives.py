@@ -22,6 +22,8 @@ Extents: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Primitive:
+    lasts: ClassVar[bool] = True  # a result made of constants may be kept for later calls
+
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         """The result, whose shape is known already, computed with the array module `xp`."""
         raise NotImplementedError(self)
@@ -34,6 +36,8 @@ class Primitive:
 @dataclass(frozen=True)
 class Input(Primitive):
     """A feed, by its name, or the result of earlier work in the same call, by its number."""
+
+    lasts = False
 
     key: str | int
 
@@ -57,6 +61,8 @@ class Constant(Primitive):
 @dataclass(frozen=True)
 class Sizes(Primitive):
     """A small integer tensor whose elements are symbolic."""
+
+    lasts = False
 
     values: Shape
 

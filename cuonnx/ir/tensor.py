@@ -33,7 +33,7 @@ class Tensor:
         self.dtype = dtype
         self.origin = origin  # the ONNX node that it came from
         self.static: bool = (  # it has the same value in every call
-            not isinstance(op, p.Input | p.Sizes)
+            op.lasts
             and all(arg.static for arg in args)
             and all(isinstance(size, int) for size in (*shape, *getattr(op, "starts", ())))
         )
