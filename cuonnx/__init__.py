@@ -1,5 +1,6 @@
 """An ONNX inference engine on CuPy, with the interface of onnxruntime."""
 
+from cuonnx import backend
 from cuonnx.api.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, SessionOptions
 from cuonnx.api.providers import get_all_providers, get_available_providers, get_device
 from cuonnx.api.session import InferenceSession, NodeArg
@@ -29,6 +30,7 @@ __all__ = [
     "NodeArg",
     "SessionOptions",
     "Unsupported",
+    "backend",
     "get_all_providers",
     "get_available_providers",
     "get_device",

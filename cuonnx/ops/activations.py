@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from cuonnx.ir.dtypes import FLOAT64, FLOATS
 from cuonnx.ir.functions import erf, exp, expm1, log1p, maximum, minimum, softmax, tanh, where
 from cuonnx.ir.tensor import Axes, Tensor
 from cuonnx.ops.registry import one_of, op
@@ -27,6 +28,29 @@ def PRelu(x: Tensor, slope: Tensor) -> Tensor:
 @op()
 def Elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return where(x < 0, expm1(x) * alpha, x)
+
+
+@op(since=6)
+def Selu(
+    x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Tensor:
+    return Elu(x, alpha=alpha) * gamma
+
+
+@op()
+def Celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x < 0, expm1(x / alpha) * alpha, x)
+
+
+@op()
+def ThresholdedRelu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x > alpha, x, 0)
+
+
+@op()
+def Shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype in FLOATS else x.cast(FLOAT64)
+    return where(real < -lambd, real + bias, where(real > lambd, real - bias, 0)).cast(x.dtype)
 
 
 @op()

@@ -6,12 +6,13 @@ import math
 from typing import Any
 
 import numpy as np
+import onnx
 
 from cuonnx.errors import InvalidArgument, Unsupported
-from cuonnx.ir.dtypes import FLOAT32, FLOATS, INT64, STRING
-from cuonnx.ir.expr import ceil_divide
-from cuonnx.ir.functions import iota
-from cuonnx.ir.tensor import Tensor, constant, full
+from cuonnx.ir.dtypes import FLOAT32, FLOATS, INT64, STRING, Array
+from cuonnx.ir.expr import Dim, ceil_divide
+from cuonnx.ir.functions import iota, where
+from cuonnx.ir.tensor import Tensor, constant, full, normal_axis
 from cuonnx.ops.registry import Dims, Read, op
 from cuonnx.ops.shapes import checked_shape
 
@@ -22,7 +23,7 @@ _ATTRIBUTE_TYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": 
 def Constant(**attributes: Any) -> Tensor:
     ((name, value),) = attributes.items()
     if name == "sparse_value":
-        raise Unsupported("sparse tensors are not supported")
+        value = _dense(value)
     return constant(np.asarray(value, _ATTRIBUTE_TYPES.get(name.removesuffix("s"))))
 
 
@@ -44,3 +45,33 @@ def Range(
         count = ceil_divide(end - first, step) if step > 0 else ceil_divide(first - end, -step)
     values: Tensor = iota(max(count, 0)).cast(start.dtype, rounds=False) * step + first
     return values
+
+
+@op()
+def EyeLike(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    if x.rank != 2:
+        raise InvalidArgument("it needs a matrix")
+    diagonal = (iota(x.shape[1], 1, 2) - iota(x.shape[0], 0, 2)).equals(k)
+    return diagonal.cast(onnx.helper.tensor_dtype_to_np_dtype(dtype) if dtype else x.dtype)
+
+
+@op()
+def OneHot(indices: Tensor, depth: Dim, values: Tensor, *, axis: int = -1) -> Tensor:
+    if values.shape != (2,):
+        raise InvalidArgument("values must hold an off value and an on value")
+    (depth,) = checked_shape([int(depth) if isinstance(depth, float) else depth])
+    axis = normal_axis(axis, indices.rank + 1)
+    hot = indices.cast(INT64).unsqueeze(axis)
+    chosen = where(hot < 0, hot + depth, hot).equals(iota(depth, axis, hot.rank))
+    return where(chosen, values.slice(0, 1, 1), values.slice(0, 0, 1))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> Array:
+    if sparse.values.external_data or sparse.indices.external_data:
+        raise Unsupported("a sparse tensor cannot have external data")
+    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.full(sparse.dims, "" if values.dtype == STRING else 0, values.dtype)
+    dense.flat[
+        indices if indices.ndim == 1 else np.ravel_multi_index([*indices.T], dense.shape)
+    ] = values
+    return dense

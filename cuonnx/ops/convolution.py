@@ -1,7 +1,8 @@
-"""Convolutions and their transposes."""
+"""Convolutions, plain, transposed and deformable, and Col2Im."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -9,12 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir.dtypes import FLOATS
+from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, computed
 from cuonnx.ir.expr import Dim, Shape, ceil_divide, product
-from cuonnx.ir.functions import channels_first, channels_last, concat, convolve, take
+from cuonnx.ir.functions import (
+    channels_first,
+    channels_last,
+    clamp,
+    concat,
+    convolve,
+    gather,
+    iota,
+    matmul,
+    take,
+    where,
+)
 from cuonnx.ir.sliding import Window
 from cuonnx.ir.tensor import Tensor, constant, full, put
-from cuonnx.ops.registry import Ints, op
+from cuonnx.ops.interpolation import linear_terms
+from cuonnx.ops.registry import Dims, Ints, op
+from cuonnx.ops.shapes import checked_shape
 from cuonnx.ops.windows import explicit_pads, leading_share, per_axis, place, unplaced
 
 
@@ -81,6 +95,89 @@ def ConvTranspose(
         raise InvalidArgument(f"the padding leaves an output of {sizes}")
     y = _spread(channels_last(x), w, group, windows, starts, sizes)
     return channels_first(y + b if b else y)
+
+
+@op()
+def DeformConv(
+    x: Tensor,
+    w: Tensor,
+    offset: Tensor,
+    b: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    w, rank = _checked_weights(x, w, group, kernel_shape), x.rank - 2
+    x = _with_channels(x, w.shape[1] * group)
+    _check_bias(b, w.shape[0], x)
+    (batch, channels, *space), kernel = x.shape, [*map(int, w.shape[2:])]
+    if offset_group < 1 or channels % offset_group:
+        raise InvalidArgument(f"{channels} channels do not make {offset_group} offset groups")
+    windows, outputs, _ = place(
+        x.shape[2:], unplaced(kernel, strides, dilations, rank), "NOTSET", pads
+    )
+    taps = math.prod(kernel)
+
+    def by_tap(name: str, values: Tensor, each: int) -> Tensor:
+        """As [batch, *outputs, tap, offset group, each]."""
+        if values.shape != (shape := (batch, offset_group * taps * each, *outputs)):
+            raise InvalidArgument(f"the {name} must have the shape {list(shape)}")
+        values = values.reshaped((batch, offset_group, taps, each, *outputs))
+        return values.permute([0, *range(4, values.rank), 2, 1, 3])
+
+    shifts = by_tap("offset", offset, rank).cast(computed(x.dtype))
+    coordinates = []
+    for axis, (window, tap) in enumerate(zip(windows, np.indices(kernel), strict=True)):
+        origin = iota(outputs[axis], axis + 1, rank + 3) * window.stride + window.start
+        regular = origin + constant(tap.reshape(taps, 1) * window.dilation, INT64)
+        coordinates.append(regular.cast(shifts.dtype) + shifts.slice(rank + 3, axis, 1).squeeze(-1))
+    image = channels_last(x).reshaped((batch, *space, offset_group, channels // offset_group))
+    image = image.permute([0, rank + 1, *range(1, rank + 1), rank + 2])
+    planes = [iota(batch, 0, rank + 3), iota(offset_group, rank + 2, rank + 3)]
+    first, *others = linear_terms(image, planes, coordinates)
+    samples = sum(others, first) * (by_tap("mask", mask, 1) if mask else 1)
+
+    rows, inner = batch * product(outputs), taps * w.shape[1]
+    patches = samples.reshaped((rows, taps, group, w.shape[1])).permute([2, 0, 1, 3])
+    filters = channels_last(w).reshaped((group, w.shape[0] // group, inner))
+    y = matmul(patches.reshaped((group, rows, inner)), filters.transposed)
+    y = y.permute([1, 0, 2]).reshaped((batch, *outputs, w.shape[0]))
+    return channels_first(y + b if b else y)
+
+
+@op()
+def Col2Im(
+    x: Tensor,
+    image_shape: Dims,
+    block_shape: Ints,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    """Each pixel adds up the taps that land on it, so that no two threads write to one place."""
+    image, rank = checked_shape(image_shape), len(image_shape)
+    windows, blocks, _ = place(
+        image, unplaced(block_shape, strides, dilations, rank), "NOTSET", pads
+    )
+    kernel = [window.taps for window in windows]
+    if x.rank != 3 or x.shape[1] % product(kernel) != 0 or x.shape[2] != product(blocks):
+        raise InvalidArgument(f"it needs {list(blocks)} blocks of the shape {kernel}")
+    x = x.reshaped((x.shape[0], x.shape[1] // product(kernel), *kernel, *blocks))
+    x = x.permute([0, 1, *(2 + axis + side for axis in range(rank) for side in (0, rank))])
+    for axis, (size, window, count) in enumerate(zip(image, windows, blocks, strict=True), 2):
+        tap = iota(window.taps, 1, 2)
+        origin = iota(size, 0, 2) - window.start - tap * window.dilation
+        block = clamp(origin / window.stride, 0, count - 1)
+        lands = (block * window.stride).equals(origin).unsqueeze(range(2, x.rank - axis))
+        terms = where(lands, gather(x, [tap, block], axis), 0)
+        x = terms.reduce("max" if x.dtype == BOOL else "add", axis + 1).squeeze(axis + 1)
+    return x
 
 
 def _checked_weights(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> Tensor:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from cuonnx.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, NARROW, DType
 from cuonnx.ir.functions import isnan, maximum, minimum, where
 from cuonnx.ir.tensor import Tensor, apply, broadcast_shapes, full
-from cuonnx.ops.registry import op
+from cuonnx.ops.registry import one_of, op
 
 
 def _unary(name: str, function: str) -> None:
@@ -22,11 +25,13 @@ def _unary(name: str, function: str) -> None:
 def _binary(name: str, function: str, *, swap: bool = False) -> None:
     @op(since=7, name=name)
     def operator(a: Tensor, b: Tensor) -> Tensor:
+        if function in {"and", "or", "xor"} and a.dtype != BOOL:
+            _check_integers(a)
         return apply(function, b, a) if swap else apply(function, a, b)
 
 
 for _name in (
-    *("Abs", "Neg", "Not", "Ceil", "Floor", "Exp", "Log", "Sqrt", "Erf"),
+    *("Abs", "Neg", "Not", "Ceil", "Floor", "Exp", "Expm1", "Log", "Log1p", "Sqrt", "Erf"),
     *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan"),
     *("Asinh", "Acosh", "Atanh"),
 ):
@@ -35,6 +40,8 @@ _unary("Round", "rint")
 
 for _name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal", "Less"):
     _binary(_name, _name.lower())
+for _name in ("And", "Or", "Xor"):
+    _binary(f"Bitwise{_name}", _name.lower())
 _binary("LessOrEqual", "less_equal")
 _binary("Greater", "less", swap=True)
 _binary("GreaterOrEqual", "less_equal", swap=True)
@@ -106,3 +113,34 @@ def IsNaN(x: Tensor) -> Tensor:
 def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     infinities = [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
     return reduce(Tensor.__or__, map(x.equals, infinities), full(x.shape, False, BOOL))
+
+
+@op()
+def BitwiseNot(x: Tensor) -> Tensor:
+    _check_integers(x)
+    return x ^ -1
+
+
+@op()
+def BitShift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    one_of("direction", direction, ["LEFT", "RIGHT"])
+    _check_integers(x)
+    return x << y if direction == "LEFT" else x >> y
+
+
+@op()
+def BitCast(x: Tensor, *, to: int) -> Tensor:
+    dtype = tensor_dtype_to_np_dtype(to)
+    if _bits(dtype) != _bits(x.dtype):
+        raise InvalidArgument(f"the bits of {x.dtype} do not make a {dtype}")
+    return x.bitcast(dtype)
+
+
+def _bits(dtype: DType) -> int:
+    """The name of a narrow type has its width as the first digit."""
+    return int(next(filter(str.isdigit, dtype.name))) if dtype in NARROW else 8 * dtype.itemsize
+
+
+def _check_integers(x: Tensor) -> None:
+    if x.dtype not in INTEGERS:
+        raise InvalidArgument(f"it takes integers, not {x.dtype}")

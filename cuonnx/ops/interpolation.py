@@ -1,9 +1,11 @@
-"""Reading an image between its pixels: the weights of the neighbours, and GridSample."""
+"""Reading an image between its pixels: the weights of the neighbours, GridSample and RoiAlign."""
 
 from __future__ import annotations
 
 import itertools
-from functools import reduce
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, computed
@@ -19,8 +21,8 @@ from cuonnx.ir.functions import (
     minimum,
     where,
 )
-from cuonnx.ir.tensor import Tensor, apply, as_tensor
-from cuonnx.ops.registry import one_of, op
+from cuonnx.ir.tensor import Tensor, apply, as_tensor, full
+from cuonnx.ops.registry import Read, one_of, op
 
 
 def linear_weight(distance: Tensor) -> Tensor:
@@ -31,6 +33,28 @@ def cubic_weight(distance: Tensor, a: float = -0.75) -> Tensor:
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = ((distance * a - 5 * a) * distance + 8 * a) * distance - 4 * a
     return where(distance >= 2, 0, where(distance <= 1, near, far))
+
+
+def linear_terms(image: Tensor, planes: Sequence[Tensor], points: Sequence[Tensor]) -> list[Tensor]:
+    """The weighted neighbours of each point, whose sum is its value. Outside the image they are 0.
+
+    `image` is [*planes, *space, channel], and `points` holds a coordinate for each axis of space.
+    """
+
+    def neighbours(at: Tensor, size: Dim) -> list[tuple[Tensor, Tensor, Tensor]]:
+        found = []
+        for pixel in (below := floor(at), below + 1):
+            inside = (pixel >= 0) & (pixel <= size - 1)
+            found.append((where(inside, pixel, 0).cast(INT64), inside, 1 - abs(at - pixel)))
+        return found
+
+    terms = []
+    for corner in itertools.product(*map(neighbours, points, image.shape[len(planes) :])):
+        indices, inside, weights = zip(*corner, strict=True)
+        weight = reduce(Tensor.__mul__, weights).cast(image.dtype, rounds=False).unsqueeze(-1)
+        value = gather(image, [*planes, *indices]) * weight
+        terms.append(where(reduce(Tensor.__and__, inside).unsqueeze(-1), value, 0))
+    return terms
 
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
@@ -78,6 +102,62 @@ def GridSample(
             value *= reduce(Tensor.__mul__, weights).cast(image.dtype, rounds=False)
         terms.append(where(reduce(Tensor.__and__, inside), value, 0))
     return channels_first(sum(terms[1:], terms[0]).cast(x.dtype))
+
+
+@op(since=16)
+def RoiAlign(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    read: Read,
+) -> Tensor:
+    transform, bins = coordinate_transformation_mode, (output_height, output_width)
+    one_of("coordinate_transformation_mode", transform, ["half_pixel", "output_half_pixel"])
+    one_of("mode", mode, ["avg", "max"])
+    if x.rank != 4 or batch_indices.rank != 1 or rois.shape != (batch_indices.shape[0], 4):
+        raise InvalidArgument("it needs images, and four coordinates and an index for each region")
+    if min(bins) < 1 or sampling_ratio < 0:
+        raise InvalidArgument(
+            "the output needs positive sizes, and sampling_ratio cannot be negative"
+        )
+    if rois.shape[0] == 0:
+        return full((0, x.shape[1], *bins), 0, x.dtype)
+
+    # The axes are [region, bin down, bin across, sample down, sample across].
+    real = computed(rois.dtype)
+    boxes = rois.cast(real) * spatial_scale - (0.5 if transform == "half_pixel" else 0)
+    points, counts, taken, near = [], [], [], []
+    for axis, (size, count) in enumerate(zip(x.shape[2:], bins, strict=True)):
+        first, last = (boxes.slice(1, n - axis, 1).unsqueeze([2, 3, 4]) for n in (1, 3))
+        each = (last - first if transform == "half_pixel" else maximum(last - first, 1)) / count
+        samples, most = as_tensor(sampling_ratio, real), sampling_ratio
+        if not sampling_ratio:  # Every region gets as many samples as the largest, and drops some.
+            samples = where((each > 0) & (each < math.inf), apply("ceil", each), 0)
+            (most,) = read(maximum(samples.max(0), 1).cast(INT64))
+        sample = iota(most, axis + 3, 5).cast(real)
+        at = first + iota(count, axis + 1, 5).cast(real) * each + (sample + 0.5) * each / samples
+        points.append(clamp(at, 0, size - 1))
+        counts.append(samples)
+        taken.append(sample < samples)
+        near.append((at >= -1) & (at <= size))
+    terms = linear_terms(channels_last(x), [batch_indices.unsqueeze([1, 2, 3, 4])], points)
+    total = (counts[0] * counts[1]).cast(x.dtype, rounds=False).unsqueeze(-1)
+    wanted, inside = ((down & across).unsqueeze(-1) for down, across in (taken, near))
+    if mode == "avg":
+        y = where(wanted & inside, sum(terms[1:], terms[0]), 0).sum([3, 4]) / total
+    else:  # The standard's tests take the largest weighted neighbour, not the largest sample.
+        y = where(wanted, where(inside, reduce(maximum, terms), 0), -math.inf).max([3, 4])
+    return channels_first(where(total > 0, y, 0).squeeze([3, 4]))
+
+
+op(name="RoiAlign")(partial(RoiAlign, coordinate_transformation_mode="output_half_pixel"))
 
 
 def _brought_inside(at: Tensor, size: Dim, padding_mode: str, align_corners: int) -> Tensor:

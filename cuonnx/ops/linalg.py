@@ -1,11 +1,12 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import FLOAT64, FLOATS
 from cuonnx.ir.functions import matmul
-from cuonnx.ir.tensor import Tensor
+from cuonnx.ir.numerical import Determinant
+from cuonnx.ir.tensor import Tensor, full, make
 from cuonnx.ops.registry import op
 
 
@@ -34,3 +35,12 @@ def Gemm(
     if c and beta != 0:
         y += c.broadcast(y.shape).cast(y.dtype) * beta
     return y.cast(a.dtype)
+
+
+@op()
+def Det(x: Tensor) -> Tensor:
+    if x.rank < 2 or x.shape[-1] != x.shape[-2] or x.dtype not in FLOATS:
+        raise InvalidArgument("it needs square matrices of floats")
+    if 0 in x.shape:
+        return full(x.shape[:-2], 1, x.dtype)
+    return make(Determinant(), [x], x.shape[:-2], x.dtype)

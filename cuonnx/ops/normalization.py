@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import computed
 from cuonnx.ir.expr import product
-from cuonnx.ir.functions import channels_first, channels_last, pool, sqrt
+from cuonnx.ir.functions import channels_first, channels_last, pool, sqrt, where
 from cuonnx.ir.sliding import Window
 from cuonnx.ir.tensor import Tensor, apply
 from cuonnx.ops.registry import op
@@ -110,6 +112,17 @@ def LRN(
     sums = pool("add", lines, [Window(size, start=-((size - 1) // 2))], (channels,))
     divisor = apply("pow", sums.reshaped(wide.shape) * (alpha / size) + bias, beta)
     return channels_first(wide / divisor).cast(x.dtype)
+
+
+@op()
+def LpNormalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise InvalidArgument(f"p must be 1 or 2, not {p}")
+    # Scaled to at most 1, the squares neither overflow nor all vanish.
+    largest = abs(x).max(axis)
+    scaled = x / where(largest < math.inf, largest, 1)
+    norm = abs(scaled).sum(axis) if p == 1 else sqrt((scaled * scaled).sum(axis))
+    return where(largest.equals(0), 0, scaled / norm)
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:

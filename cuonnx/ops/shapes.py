@@ -5,8 +5,9 @@ from __future__ import annotations
 from itertools import accumulate
 
 from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import INT64
 from cuonnx.ir.expr import Dim, ceil_divide, product
-from cuonnx.ir.functions import concat
+from cuonnx.ir.functions import concat, gather, iota, where
 from cuonnx.ir.tensor import Tensor, broadcast_shapes, from_sizes, normal_axes
 from cuonnx.ops.registry import Dims, Ints, OutputCount, one_of, op
 
@@ -141,6 +142,22 @@ def Slice(x: Tensor, starts: Dims, ends: Dims, axes: Ints = (), steps: Ints = ()
             x.axis(axis), start, length, 1 if isinstance(length, int) and length < 2 else step
         )
     return x
+
+
+@op()
+def ReverseSequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
+        raise InvalidArgument("time and the batch must be the first two axes")
+    if lengths.shape != (x.shape[batch_axis],):
+        raise InvalidArgument("it needs one length for each sequence")
+    steps = x.shape[time_axis]
+    batch, time = iota(x.shape[batch_axis], batch_axis, 2), iota(steps, time_axis, 2)
+    length = lengths.cast(INT64).unsqueeze(time_axis)
+    # Like a length that is too great, a negative one leads to an index that is refused.
+    time = where(length < 0, steps, where(time < length, length - 1 - time, time))
+    return gather(x, [batch, time] if time_axis else [time, batch])
 
 
 def _clamp(position: Dim, size: Dim, least: Dim, most: Dim) -> Dim:

@@ -1,0 +1,102 @@
+"""The standard `onnx.backend` interface. This module can stand wherever a Backend is asked for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from cuonnx.api import providers
+from cuonnx.api.session import InferenceSession
+from cuonnx.errors import Fail, InvalidArgument, Unsupported
+from cuonnx.frontend.load import load
+
+
+class BackendRep(base.BackendRep):
+    def __init__(self, session: InferenceSession) -> None:
+        self.session = session
+        self._inputs = [declared.name for declared in session.get_inputs()]
+        self._outputs = base.namedtupledict("Outputs", [d.name for d in session.get_outputs()])
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The outputs, by position or by name, for a dict of inputs, a list of them, or one."""
+        return self._outputs(*self.session.run(None, _named(inputs, self._inputs)))
+
+
+class Backend(base.Backend):
+    """A device is "CPU", "CUDA" or "CUDA:1". Left out, it is the GPU if there is one."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        gpu = re.fullmatch(r"CUDA(?::(\d+))?", device)
+        return int(gpu[1] or 0) < providers.find_gpus()[0] if gpu else device == "CPU"
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "", **kwargs: Any) -> bool:
+        """Whether the device exists, and cuonnx has all of the model's operators."""
+        try:
+            load(model.SerializeToString())
+        except Unsupported:
+            return False
+        return not device or cls.supports_device(device)
+
+    @classmethod
+    def prepare(
+        cls, model: onnx.ModelProto | str | bytes, device: str = "", **kwargs: Any
+    ) -> BackendRep:
+        """`sess_options` reaches the session. ONNX's test runner passes others, for itself."""
+        if device and not cls.supports_device(device):
+            raise Fail(f"there is no device {device!r}. {providers.find_gpus()[1]}".strip())
+        cuda = (providers.CUDA, {"device_id": device.partition(":")[2] or 0})
+        chosen = [providers.CPU if device == "CPU" else cuda] if device else None
+        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+        return BackendRep(InferenceSession(source, kwargs.get("sess_options"), chosen))
+
+    @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto | str | bytes, inputs: Any, device: str = "", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "",
+        outputs_info: Sequence[tuple[np.dtype[Any], tuple[int, ...]]] | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """One node, with the meaning that it has in `opset_version`, or else the newest."""
+        feeds = _named(inputs, [name for name in node.input if name])
+        graph = helper.make_graph(
+            [node],
+            node.op_type,
+            [helper.make_empty_tensor_value_info(name) for name in feeds],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        newest = onnx.defs.onnx_opset_version() if node.domain in ("", "ai.onnx") else 1
+        opset = helper.make_opsetid(node.domain, kwargs.get("opset_version", newest))
+        model = helper.make_model(graph, opset_imports=[opset])
+        return cls.run_model(model, feeds, device, **kwargs)
+
+
+def _named(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    values = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(values) != len(names):
+        raise InvalidArgument(f"the inputs are {list(names)}, but {len(values)} were given")
+    return dict(zip(names, values, strict=True))
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device
