@@ -9,12 +9,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import jobs, minilm, report, vision
+from bench import decoders, jobs, minilm, report, speech, vision
 from bench.models import FIXED, NAMES, STARTED
 from bench.workers import Worker, measure_all
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "onnxruntime-gpu", "torch", "transformers")
+GROUPS = ("torch", "fixed", "start", "minilm", "vision", "speech", "decoding")
+STREAM_JOBS = {"speech": jobs.listening, "sentences": jobs.speaking}
 
 
 def main() -> None:
@@ -22,9 +24,7 @@ def main() -> None:
     parser.add_argument(
         "--work", type=Path, default=ROOT / "bench/work", help="where the models are kept"
     )
-    parser.add_argument(
-        "--skip", nargs="+", default=[], choices=["torch", "fixed", "start", "minilm", "vision"]
-    )
+    parser.add_argument("--skip", nargs="+", default=[], choices=GROUPS)
     parser.add_argument("--models", nargs="+", default=list(NAMES), choices=NAMES)
     arguments = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -78,9 +78,18 @@ def prepare(work: Path, caches: Path, skip: list[str], models: list[str]) -> dic
         workers |= {
             f"published {name}": Worker(jobs.published, name, folder) for name in vision.NAMES
         }
+    if "speech" not in skip:
+        folder = speech.fetch(work / "speech", speech.STREAMS.values())
+        folders |= dict.fromkeys(speech.STREAMS, folder)
     for (name, label), (engine, options) in jobs.STREAMS.items():
         if name in folders:
-            workers[f"{label} {name}"] = Worker(jobs.stream, engine, name, folders[name], options)
+            job = STREAM_JOBS.get(name, jobs.stream)
+            workers[f"{label} {name}"] = Worker(job, engine, name, folders[name], options)
+    if "decoding" not in skip:
+        folder = decoders.fetch(work / "decoders", decoders.NAMES)
+        for name in decoders.NAMES:
+            for engine in ("cuonnx", "onnxruntime"):
+                workers[f"{engine} {name}"] = Worker(jobs.decoding, engine, name, folder)
     return workers
 
 

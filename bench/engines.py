@@ -16,6 +16,7 @@ from bench.models import CLASSIFIERS, Variant, module
 CUDA = "CUDAExecutionProvider"
 Feeds = dict[str, np.ndarray]
 Call = tuple[Callable[[], object], Callable[[object], np.ndarray]]
+Decoder = tuple[Callable[[Feeds, dict], list], dict]  # a step and a cache for `decoders.greedy`
 
 
 class Missing(Exception):
@@ -71,6 +72,34 @@ def cuonnx_on_gpu(session, feeds: Feeds) -> Call:
 
     on_gpu = {name: cupy.asarray(array) for name, array in feeds.items()}
     return lambda: session.run(None, on_gpu)[0], cupy.asnumpy
+
+
+def cuonnx_decoder(session, cache: Feeds) -> Decoder:
+    import cupy
+
+    def step(feeds: Feeds, past: dict) -> list:
+        logits, *present = session.run(None, feeds | past)
+        return [cupy.asnumpy(logits), *present]
+
+    return step, {name: cupy.asarray(array) for name, array in cache.items()}
+
+
+def onnxruntime_decoder(session, cache: Feeds, device: str = "cuda") -> Decoder:
+    """Its CUDA graphs need fixed shapes, so a cache that grows rules them out."""
+    names = [output.name for output in session.get_outputs()]
+
+    def step(feeds: Feeds, past: dict) -> list:
+        binding = session.io_binding()
+        for name, value in (feeds | past).items():
+            on_host = isinstance(value, np.ndarray)
+            (binding.bind_cpu_input if on_host else binding.bind_ortvalue_input)(name, value)
+        for name in names:
+            binding.bind_output(name, "cpu" if name == "logits" else device)
+        session.run_with_iobinding(binding)
+        logits, *present = binding.get_outputs()
+        return [logits.numpy(), *present]
+
+    return step, cache
 
 
 def fuse_for_onnxruntime(path: Path) -> Path:

@@ -13,22 +13,28 @@ import statistics
 import subprocess
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from bench import engines, minilm, vision
+from bench import decoders, engines, minilm, speech, vision
 from bench.models import Variant, export
 
 BATCHES = (1, 32)
 MOST_ERROR = 1e-2  # relative to onnxruntime on the CPU; fp16 and TF32 give about 1e-3
 STREAMS = {  # by the name of the stream and of its row: the engine, and its options
     (name, engine): (engine, {})
-    for name in (*minilm.STREAMS, *vision.STREAMS)
+    for name in (*minilm.STREAMS, *vision.STREAMS, *speech.STREAMS)
     for engine in ("cuonnx", "onnxruntime")
-} | {("pages", "onnxruntime, HEURISTIC"): ("onnxruntime", {"cudnn_conv_algo_search": "HEURISTIC"})}
+} | {
+    (name, "onnxruntime, HEURISTIC"): ("onnxruntime", {"cudnn_conv_algo_search": "HEURISTIC"})
+    for name in ("pages", "sentences")
+}
 _WARM = """import cuonnx, pickle, sys
-cuonnx.InferenceSession(sys.argv[1]).run(None, pickle.load(sys.stdin.buffer))"""
+session = cuonnx.InferenceSession(sys.argv[1])
+for feeds in pickle.load(sys.stdin.buffer):
+    session.run(None, feeds)"""
 
 
 def build(variant: Variant, work: Path):
@@ -115,29 +121,74 @@ def stream(engine: str, name: str, folder: Path, options: dict):
         path, calls = folder / "model.onnx", minilm.stream(name)
     reference = engines.on_cpu(path)
     expected = {n: reference.run(None, calls[n])[0] for n in range(0, len(calls), len(calls) // 10)}
-    if engine == "cuonnx":  # This warms the disk cache, from another process.
-        subprocess.run(
-            [sys.executable, "-c", _WARM, path], input=pickle.dumps(calls[0]), check=True
-        )
+    _warm_disk_cache(engine, path, calls[:1])
     yield
     session = engines.open_session(imported, path, **options)
     times, errors = [], []
     for n, feeds in enumerate(calls):
-        start = time.perf_counter()
-        (result,) = session.run(None, feeds)
-        times.append(time.perf_counter() - start)
+        (result,) = _timed(times, session.run, None, feeds)
         if n in expected:
             errors.append(_error(result, expected[n]))
-    if not max(errors) < MOST_ERROR:
-        return {"wrong": max(errors)}
-    ms = 1e3 * np.array(times[1:])
-    figures = {
-        "seconds": ms.sum() / 1e3,
-        "median ms": np.median(ms),
-        "p99 ms": np.percentile(ms, 99),
-    }
-    figures |= {"first s": times[0], "slowest ms": sorted(ms)[-5:], "error": max(errors)}
-    return figures | ({"walks": session._engine.walks} if engine == "cuonnx" else {})
+    return _stream_figures(times) | _verdict(np.max(errors), session)
+
+
+def listening(engine: str, name: str, folder: Path, options: dict):
+    """Silero. A call is checked from the state that the engine itself has reached."""
+    imported, path = engines.library(engine), folder / f"{speech.STREAMS[name]}.onnx"
+    calls, state = speech.chunks(speech.CALLS, batch=2), speech.first_state(batch=2)
+    reference = engines.on_cpu(path)
+    _warm_disk_cache(engine, path, [calls[0] | {"state": state}])
+    yield
+    session = engines.open_session(imported, path, **options)
+    times, results = [], []
+    for feeds in calls:
+        feeds["state"] = state
+        chance, state = _timed(times, session.run, None, feeds)
+        results.append((chance, state))
+    expected = [reference.run(None, feeds) for feeds in calls[::10]]
+    errors = [
+        _error(*(np.array([y[n] for y in ys]) for ys in (results[::10], expected))) for n in (0, 1)
+    ]
+    return _stream_figures(times) | _verdict(np.max(errors), session)
+
+
+def speaking(engine: str, name: str, folder: Path, options: dict):
+    """Piper. It rounds each sound's length up, so TF32 can shift a whole waveform by a frame."""
+    imported, path = engines.library(engine), folder / f"{speech.STREAMS[name]}.onnx"
+    calls, reference = speech.sentences(folder), engines.on_cpu(path)
+    expected = [reference.run(None, feeds)[0] for feeds in calls]
+    _warm_disk_cache(engine, path, calls[:1])
+    yield
+    session = engines.open_session(imported, path, **options)
+    times = []
+    results = [_timed(times, session.run, None, feeds)[0] for feeds in calls]
+    errors = [_error(*map(speech.spectrum, pair)) for pair in zip(results, expected, strict=True)]
+    return _stream_figures(times) | _verdict(np.median(errors), session)
+
+
+def decoding(engine: str, name: str, folder: Path):
+    """Logits are checked along the engine's own tokens, since TF32 can turn a close choice."""
+    imported, path = engines.library(engine), folder / f"{name}.onnx"
+    prompt, reference = decoders.PROMPTS[name], engines.on_cpu(path)
+
+    def feeds(tokens: list[int], past: int) -> engines.Feeds:
+        return decoders.text_feeds(np.array([tokens]), past) | decoders.blank_cache(
+            reference, 1, past
+        )
+
+    _warm_disk_cache(engine, path, [feeds(prompt, 0), feeds(prompt[:1], len(prompt))])
+    yield
+    session = engines.open_session(imported, path)
+    decoder = engines.cuonnx_decoder if engine == "cuonnx" else engines.onnxruntime_decoder
+    step, cache = decoder(session, decoders.blank_cache(reference))
+    times = []
+    for _ in range(3):
+        steps = islice(decoders.greedy(step, cache, prompt), decoders.STEPS)
+        tokens, logits = zip(*_timed(times, list, steps), strict=True)
+    (expected,) = reference.run(["logits"], feeds([*prompt, *tokens[:-1]], 0))
+    second, third = (1e3 * seconds / decoders.STEPS for seconds in times[1:])
+    error = _error(np.array(logits), expected[0, -decoders.STEPS :])
+    return {"first s": times[0], "second ms": second, "third ms": third} | _verdict(error, session)
 
 
 def agreement(folder: Path):
@@ -176,6 +227,35 @@ def on_cpu(engine: str, folder: Path):
     call()
     yield
     return {"ms": _median_ms(call, warm_ups=2, least=10), "cores": os.cpu_count()}
+
+
+def _warm_disk_cache(engine: str, path: Path, calls: list[engines.Feeds]) -> None:
+    if engine == "cuonnx":
+        subprocess.run([sys.executable, "-c", _WARM, path], input=pickle.dumps(calls), check=True)
+
+
+def _timed(times: list[float], function, *arguments):
+    start = time.perf_counter()
+    result = function(*arguments)
+    times.append(time.perf_counter() - start)
+    return result
+
+
+def _stream_figures(times: list[float]) -> dict:
+    ms = 1e3 * np.array(times[1:])
+    return {
+        "seconds": ms.sum() / 1e3,
+        "median ms": np.median(ms),
+        "p99 ms": np.percentile(ms, 99),
+        "first s": times[0],
+        "slowest ms": sorted(ms)[-5:],
+    }
+
+
+def _verdict(error: float, session) -> dict:
+    """The tables show none of the figures that stand beside "wrong"."""
+    walks = {"walks": session._engine.walks} if hasattr(session, "_engine") else {}
+    return {"error" if error < MOST_ERROR else "wrong": error} | walks
 
 
 def _measure(call: engines.Call, variant: Variant, batch: int, work: Path) -> dict:

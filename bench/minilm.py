@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from bench.downloads import from_hub
 from bench.models import text_feeds
 
 STREAMS = {"queries": (1000, 1), "batches": (300, 32)}  # calls, and the largest batch
@@ -25,13 +26,9 @@ SENTENCES = [
 ]
 
 
-def fetch(folder: Path) -> Path:
-    for name in ("onnx/model.onnx", "tokenizer.json"):
-        if not (target := folder / Path(name).name).exists():
-            from huggingface_hub import hf_hub_download
-
-            folder.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), target)
+def fetch(folder: Path, names: Iterable[str] = ("onnx/model.onnx", "tokenizer.json")) -> Path:
+    for name in names:
+        from_hub("Xenova/all-MiniLM-L6-v2", name, folder / Path(name).name)
     return folder
 
 

@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from bench import vision
+from bench import decoders, vision
 from bench.jobs import BATCHES, STREAMS
 from bench.models import FIXED, NAMES, STARTED
 
@@ -61,6 +61,13 @@ def tables(results: dict) -> str:
         [name, engine, *(at(f"{engine} {name}", key) for key in ("seconds", "median ms", "p99 ms"))]
         for name, engine in sorted(STREAMS)
     ]
+    decoding = []
+    for name, title in decoders.NAMES.items():
+        first, second, third = (
+            [at(f"{engine} {name}", key) for engine in ("cuonnx", "onnxruntime")]
+            for key in ("first s", "second ms", "third ms")
+        )
+        decoding.append([title, *second, _ratio(*second[::-1]), *third, *first])
     starts = [
         [f"{NAMES[variant.model]}, {variant.precision}, {variant.exporter}"]
         + [at(f"warm {variant}", "launches")]
@@ -95,6 +102,12 @@ def tables(results: dict) -> str:
         ),
         "### Streams of changing shapes",
         _table("Stream|Engine|Total s|Median ms|99th percentile ms", streams),
+        f"### Decoding\n\nGenerations of {decoders.STEPS} tokens in one session.",
+        _table(
+            "Model|Second, ms a token|onnxruntime|Gain|"
+            "Third, ms a token|onnxruntime|First, total s|onnxruntime",
+            decoding,
+        ),
         "### Launches, first result and GPU memory",
         _table(
             "File|Launches|Cold s|Warm s|onnxruntime s|"
