@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir import ordering
-from cuonnx.ir.dtypes import BOOL, INT64
+from cuonnx.ir.arranging import true_places
+from cuonnx.ir.dtypes import BOOL, INT64, STRING
+from cuonnx.ir.expr import product
 from cuonnx.ir.functions import gather, iota, take, where
-from cuonnx.ir.tensor import Tensor, make
+from cuonnx.ir.tensor import Tensor, apply, constant, from_sizes, full
 from cuonnx.ops.registry import Read, op
 
 
@@ -43,12 +46,26 @@ def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 @op()
 def NonZero(x: Tensor, *, read: Read) -> Tensor:
-    found = x.cast(BOOL).reshaped(x.shape or (1,))
-    (count,) = read(found.cast(INT64).sum(range(found.rank)))
-    return make(ordering.NonZero(), [found], (x.rank, count), INT64)
+    places = _nonzero_places(x, read)
+    if x.rank == 0:
+        return full((0, *places.shape), 0, INT64)
+    if x.rank == 1:
+        return places.unsqueeze(0)
+    steps = from_sizes([product(x.shape[n + 1 :]) for n in range(x.rank)], (x.rank, 1))
+    return apply("mod", places / steps, from_sizes(x.shape, (x.rank, 1)))
 
 
 @op()
 def Compress(x: Tensor, condition: Tensor, *, axis: int | None = None, read: Read) -> Tensor:
-    positions = NonZero(condition, read=read).squeeze(0)
-    return take(x.reshaped((x.size,)), positions, 0) if axis is None else take(x, positions, axis)
+    if condition.rank != 1:
+        raise InvalidArgument("the condition must be a vector")
+    places = _nonzero_places(condition, read)
+    return take(x.reshaped((x.size,)), places, 0) if axis is None else take(x, places, axis)
+
+
+def _nonzero_places(x: Tensor, read: Read) -> Tensor:
+    if 0 in x.shape:
+        return full((0,), 0, INT64)
+    found = ~x.equals(constant(np.array("", STRING))) if x.dtype == STRING else x.cast(BOOL)
+    (count,) = read(found.cast(INT64).sum(range(x.rank)))
+    return true_places(found, count)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir import ordering
+from cuonnx.ir.arranging import flat_places, scatter
 from cuonnx.ir.dtypes import FLOATS, INT64, computed
 from cuonnx.ir.expr import Dim, product
 from cuonnx.ir.functions import (
@@ -25,7 +25,7 @@ from cuonnx.ir.functions import (
     where,
 )
 from cuonnx.ir.sliding import Window
-from cuonnx.ir.tensor import Tensor, apply, make
+from cuonnx.ir.tensor import Tensor, apply, full
 from cuonnx.ops.registry import Dims, Ints, OutputCount, Read, op
 from cuonnx.ops.shapes import checked_shape
 from cuonnx.ops.windows import Placement, explicit_pads, place, unplaced
@@ -120,8 +120,9 @@ def MaxUnpool(
     axes = zip(x.shape[2:], windows, explicit_pads("NOTSET", pads, rank), strict=True)
     inferred = [*x.shape[:2], *(window.span(size) - sum(both) for size, window, both in axes)]
     shape = checked_shape(output_shape or inferred)
-    flat = [y.reshaped((x.size,)) for y in (x, indices)]
-    return make(ordering.Scatter(), flat, (product(shape),), x.dtype).reshaped(shape)
+    size = product(shape)
+    places = flat_places((size,), [where(indices < 0, size, indices).reshaped((x.size,))])
+    return scatter(full((size, 1), 0, x.dtype), places, x.reshaped((x.size, 1))).reshaped(shape)
 
 
 @op()

@@ -1,4 +1,4 @@
-"""The Reduce operators, and those that look for an extreme's position."""
+"""The Reduce operators, their running forms, and those that look for an extreme's position."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir import ordering
+from cuonnx.ir.arranging import scan
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, INTEGERS
 from cuonnx.ir.expr import product
-from cuonnx.ir.functions import concat, exp, iota, isnan, log, sqrt, where
-from cuonnx.ir.tensor import Tensor, full, make, normal_axes, put
+from cuonnx.ir.functions import exp, iota, isnan, log, pad, sqrt, where
+from cuonnx.ir.scalars import REDUCTIONS
+from cuonnx.ir.tensor import Tensor, normal_axes, put
 from cuonnx.ops.registry import Ints, op
 
 
@@ -82,13 +83,21 @@ def _flat_hardmax(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @op()
 def CumSum(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = x.axis(axis)
-    length = x.shape[axis]
-    if length == 0:
+    return _running("add", x, x.axis(axis), exclusive, reverse)
+
+
+@op(since=26)
+def CumProd(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    return _running("mul", x, x.axis(axis), exclusive, reverse)
+
+
+def _running(function: str, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
+    if 0 in x.shape:
         return x
+    length = x.shape[axis]
     if reverse:
-        backwards = CumSum(x.slice(axis, length - 1, length, -1), axis, exclusive=exclusive)
-        return backwards.slice(axis, length - 1, length, -1)
+        x = x.slice(axis, length - 1, length, -1)
     if exclusive:
-        x = concat([full(put(x.shape, axis, 1), 0, x.dtype), x], axis).slice(axis, 0, length)
-    return make(ordering.CumSum(axis), [x], x.shape, x.dtype)
+        x = pad(x, put((0,) * x.rank, axis, -1), x.shape, REDUCTIONS[function].identity(x.dtype))
+    y = scan(function, x, axis)
+    return y.slice(axis, length - 1, length, -1) if reverse else y
