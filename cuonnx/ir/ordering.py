@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from cuonnx.ir.dtypes import INT64, Array, DType
+from cuonnx.ir.dtypes import FLOATS, INT64, Array, DType
 from cuonnx.ir.primitives import Call, Extents
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
 
@@ -18,6 +18,8 @@ _BOXES_AT_ONCE = 256
 class Scan(Call):
     """Running sums or products along the middle one of three axes."""
 
+    kernel = "scan"
+
     function: str
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
@@ -27,6 +29,8 @@ class Scan(Call):
 @dataclass(frozen=True)
 class Search(Call):
     """Where a vector that never falls first exceeds 0, 1, 2 and so on."""
+
+    kernel = "scan"
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         return xp.searchsorted(args[0], xp.arange(shape[0], dtype=args[0].dtype), side="right")
@@ -39,15 +43,18 @@ class Scatter(Call):
     The places must be in range. A row that gets nothing holds the function's identity.
     """
 
+    kernel = "scatter"
+
     function: str
 
     def identity(self, dtype: DType) -> float:
-        # Adding a positive zero would change a negative one.
-        return -0.0 if self.function == "add" else REDUCTIONS[self.function].identity(dtype)
+        if self.function == "add" and dtype in FLOATS:
+            return -0.0  # Adding a positive zero would change a negative one.
+        return REDUCTIONS[self.function].identity(dtype)
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         rows, places = args
-        result = xp.full(shape, self.identity(rows.dtype), rows.dtype)
+        result = xp.full(shape, rows.dtype.type(self.identity(rows.dtype)), rows.dtype)
         if xp is np:
             ufuncs = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
             ufuncs[self.function].at(result, places, rows)
@@ -71,6 +78,8 @@ class Sort(Call):
     and then scratch memory of twice the operand's length.
     """
 
+    kernel = "sort"
+
     descending: bool
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
@@ -93,6 +102,8 @@ class Suppress(Call):
     [image, class, box], how many of it are candidates [image, class], and the greatest ratio of
     intersection to union that is no overlap.
     """
+
+    kernel = "suppress"
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
         boxes, order, counts, threshold = args

@@ -8,7 +8,7 @@
 #include <deque>
 #include <vector>
 
-Coordinates threadIdx, blockIdx, blockDim;
+Coordinates threadIdx, blockIdx, blockDim, gridDim;
 float half_values[1 << 16];
 
 [[gnu::constructor]] static void fill_half_values() {
@@ -138,7 +138,7 @@ extern "C" bool launch(
     void (*kernel)(void**), void** words, unsigned blocks, unsigned x, unsigned y, unsigned cluster, unsigned bytes
 ) {
     body = kernel, arguments = words, shared_size = bytes;
-    blockDim = {x, y}, block_size = x * y, thread_count = block_size * cluster;
+    gridDim = {blocks, 1}, blockDim = {x, y}, block_size = x * y, thread_count = block_size * cluster;
     // Last to first, since nothing may depend on the order of blocks.
     while (blocks)
         if (!run_cluster(blocks -= cluster)) return false;

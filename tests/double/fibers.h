@@ -2,7 +2,7 @@
 #pragma once
 
 struct Coordinates { unsigned x, y; };
-extern Coordinates threadIdx, blockIdx, blockDim;
+extern Coordinates threadIdx, blockIdx, blockDim, gridDim;
 extern float half_values[1 << 16];  // by their bits; converting is slow without hardware
 
 int lane_id();
@@ -17,3 +17,13 @@ void* shared_memory(unsigned long size);
 void copy_part_async(void* shared, const void* global, int bytes);
 void close_copy_group();
 void complete_copies(unsigned long groups_left);
+
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) { return static_cast<const T*>(exchange(&value, sizeof(T)))[lane]; }
+
+// Fibers are never interrupted, so plain code is atomic.
+template <class T> T swap_for(T* at, T value) { const T old = *at; *at = value; return old; }
+template <class T> T atomicAdd(T* at, T value) { return swap_for(at, *at + value); }
+template <class T> T atomicMax(T* at, T value) { return swap_for(at, *at > value ? *at : value); }
+template <class T> T atomicMin(T* at, T value) { return swap_for(at, *at < value ? *at : value); }
+template <class T> T atomicCAS(T* at, T expected, T value) { return swap_for(at, *at == expected ? value : *at); }

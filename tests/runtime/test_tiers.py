@@ -33,12 +33,12 @@ def test_falling_back_can_be_forbidden():
 
 def test_a_primitive_without_a_kernel_goes_to_cupy():
     session = open_session(
-        """g (float[N] x) => (float[] y) <int64 zero = {0}> {
-            e = Exp(x)  c = CumSum(e, zero)  y = Div(c, e)
+        """g (float[1,1,2,2,2,N] x) => (float[] y) <float[1,1,2,1,1,1] w = {1, 1}> {
+            e = Exp(x)  of_four_axes = Conv(e, w)  y = Div(of_four_axes, e)
         }"""
     )
-    x = normal(9)
-    assert_close(session.run(None, {"x": x})[0], np.exp(x).cumsum() / np.exp(x))
+    x = normal((1, 1, 2, 2, 2, 9))
+    assert_close(session.run(None, {"x": x})[0], np.exp(x).sum(2, keepdims=True) / np.exp(x))
     assert tiers(session) == ["COMPILED", "CUPY", "COMPILED"]
 
 

@@ -1,0 +1,52 @@
+"""The kernels of scans, scatters and sorts, given to the real compiler."""
+
+import numpy as np
+import pytest
+
+from cuonnx.kernels import nvrtc
+from tests.double import CpuDevice
+from tests.support import normal, open_session, parse
+
+KINDS = {"float": "f4", "double": "f8", "float16": "f2", "int8": "i1", "int64": "i8"}
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The hand-written kernels that the double is given."""
+    codes, load = [], CpuDevice.load
+
+    def noting(device, new, *, wide):
+        codes.extend(code for code in new if '.cu"' in code.text)
+        return load(device, new, wide=wide)
+
+    monkeypatch.setattr(CpuDevice, "load", noting)
+    return codes
+
+
+def assert_compile(codes):
+    for architecture, wide in [(90, False), (75, True)]:
+        cubins = nvrtc.compile_all([code.source(wide=wide) for code in codes], architecture)
+        assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scans_scatters_and_sorts_compile(kind, loaded):
+    model = f"""g ({kind}[N] x, int64[N] i) => ({kind}[] y)
+        <int64 zero = {{0}}, int64[1] k = {{2}}> {{
+        a = ScatterElements<reduction="add">(x, i, x)  b = ScatterElements<reduction="mul">(a, i, x)
+        c = ScatterElements<reduction="max">(b, i, x)  d = ScatterElements<reduction="min">(c, i, x)
+        e = CumSum(d, zero)  y, at = TopK(e, k)
+    }}"""
+    open_session(model, double=True).run(None, {"x": np.ones(3, KINDS[kind]), "i": [0, 1, 1]})
+    assert {"scatter", "across_tiles", "merge_runs"} <= {code.name for code in loaded}
+    assert_compile(loaded)
+
+
+def test_suppression_compiles_and_a_fixed_short_length_needs_no_merge_or_carry(loaded):
+    model = """g (float[1,9,4] boxes, float[1,2,9] scores) => (int64[] y) <int64 most = {3}> {
+        y = NonMaxSuppression(boxes, scores, most)
+    }"""
+    feeds = {"boxes": normal((1, 9, 4)), "scores": normal((1, 2, 9))}
+    open_session(parse(model), double=True).run(None, feeds)
+    assert {code.name for code in loaded} == {"sort_tiles", "suppress", "within_tiles", "search"}
+    assert_compile(loaded)
