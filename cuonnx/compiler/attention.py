@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from cuonnx.compiler.calls import Attention, Bias, Mask, Target
@@ -13,9 +13,9 @@ from cuonnx.ir.dtypes import FLOAT32, HALVES, INT64
 from cuonnx.ir.expr import Dim, Shape
 from cuonnx.ir.graph import Uses
 from cuonnx.ir.indexing import Index, base_index, broadcast_index, coordinates
-from cuonnx.ir.tensor import Tensor
+from cuonnx.ir.tensor import Tensor, put
 
-_MOST_STEPS = 8
+_MOST_STEPS = 12
 _WIDTHS = range(8, 129, 8)
 
 
@@ -25,6 +25,7 @@ class _Scores:
 
     product: Tensor
     scale: float = 1.0
+    cap: float | None = None
     steps: list[Bias | Mask] = field(default_factory=list)
     operands: list[Tensor] = field(default_factory=list)
     inner: list[Tensor] = field(default_factory=list)
@@ -55,9 +56,23 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
     operands = [q, k.transposed, v, *(mask.broadcast(weights.shape) for mask in scores.operands)]
     operands = [y.reshaped((*y.shape[:-2], 1, 1)[:2] + y.shape[-2:]) for y in operands]
     batch, heads, queries, _ = operands[0].shape
-    op = Attention(scores.scale * q_scale * k_scale, tuple(scores.steps), zeroes_nan)
+    operands[1:3] = map(_unrepeated, operands[1:3])
+    op = Attention(scores.scale * q_scale * k_scale, scores.cap, tuple(scores.steps), zeroes_nan)
     result = Tensor(op, operands, (batch, queries, heads, v.shape[-1]), x.dtype)
     return result.permute([0, 2, 1, 3]).reshaped(x.shape)
+
+
+def _unrepeated(x: Tensor) -> Tensor:
+    """Keys or values with one head for each run of heads that are views of the same one."""
+    batch, heads, length, width = x.shape
+    if not isinstance(heads, int):
+        return x
+    for run in (n for n in range(heads, 1, -1) if heads % n == 0):
+        runs = x.reshaped((batch, heads // run, run, length, width))
+        index = coordinates(runs.shape)
+        if base_index(runs, index) == base_index(runs, put(index, 2, 0)):
+            return runs.slice(2, 0, 1).reshaped((batch, heads // run, length, width))
+    return x
 
 
 def _uncast(x: Tensor, inner: list[Tensor]) -> Tensor:
@@ -97,8 +112,14 @@ def _scores(x: Tensor, depth: int) -> _Scores | None:
     if isinstance(x.op, p.Cast) and x.op.source in HALVES and x.dtype == FLOAT32:
         return source(x.args[0])
     if (pair := scaled(x)) and (found := source(pair[0])) and not found.steps:
-        found.scale *= pair[1]
+        if found.cap is None:
+            found.scale *= pair[1]
+        else:
+            found.cap *= pair[1]
         return found
+    if operands_of(x, "tanh") and (found := source(x.args[0])):
+        fits = found.cap is None and not found.steps
+        return replace(found, cap=1.0) if fits else None
     for y, bias in either_way(x, "add"):
         if found := source(y):
             choice = operands_of(bias, "where")

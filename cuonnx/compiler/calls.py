@@ -69,10 +69,12 @@ class Attention(Call):
 
     The operands are q, k and v as [batch, head, position, width], then those of the steps as
     [batch, head, query, key]. The result is [batch, query, head, width], ready for the next layer.
+    k and v may have fewer heads than q, each of which serves a run of neighbouring ones.
     """
 
     kernel = "attention"
 
     scale: float
+    cap: float | None  # before the steps, a score becomes `tanh(score) * cap`
     steps: tuple[Bias | Mask, ...]
     zeroes_nan: bool  # a row whose softmax is NaN gives zeros

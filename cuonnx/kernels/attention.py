@@ -30,7 +30,9 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
 
     def rows(name: str, y: Tensor, element: str) -> str:
         view = laid_out(y)
-        first = f"{scope.pointer(y.base)} + {spell(_address(view, 2))}"
+        head = expr.of(Symbol("head")) // (1 if y.shape[1] == heads else heads // y.shape[1])
+        start = expr.substitute(_address(view, 2), {"head": head})
+        first = f"{scope.pointer(y.base)} + {spell(start)}"
         pitch, count = spell(view.strides[2]), spell(y.shape[2])
         return f"const Rows<{element}> {name}{{{first}, {pitch}, {count}}};"
 
@@ -74,6 +76,8 @@ def _adjustments(op: Attention, masks: Sequence[Tensor], scope: Scope) -> Iterat
     """The statements that take a score from the product to the softmax."""
     operands = (f"{scope.pointer(y.base)}[{scope.index(_address(laid_out(y), 4))}]" for y in masks)
     yield f"score *= {literal(op.scale, FLOAT32)};"
+    if op.cap is not None:
+        yield f"score = tanh(score) * {literal(op.cap, FLOAT32)};"
     for step in op.steps:
         if isinstance(step, Bias):
             yield f"score += {next(operands)};"

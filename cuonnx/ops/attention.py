@@ -1,14 +1,16 @@
-"""The Attention operator, spelled out. The compiler finds it again like any other attention."""
+"""Attention and rotary positions."""
 
 from __future__ import annotations
 
 import math
 
-from cuonnx.errors import InvalidArgument, Unsupported
-from cuonnx.ir.dtypes import BOOL
-from cuonnx.ir.expr import Dim
-from cuonnx.ir.functions import concat, iota, isnan, matmul, softmax, tanh, where
-from cuonnx.ir.tensor import Tensor, full
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.dtypes import BOOL, FLOATS
+from cuonnx.ir.functions import pad, take
+from cuonnx.ir.tensor import Operand, Tensor
+from cuonnx.ops import heads
 from cuonnx.ops.registry import op
 
 
@@ -32,49 +34,74 @@ def Attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if nonpad_kv_seqlen or left_window_size >= 0 or right_window_size >= 0:
-        raise Unsupported("nonpad_kv_seqlen and sliding windows are not supported")
-    packed = q.rank == 3
-    if packed:
-        q, k, v = _unpack(q, q_num_heads), _unpack(k, kv_num_heads), _unpack(v, kv_num_heads)
-    if past_key and past_value:
-        k, v = concat([past_key, k], 2), concat([past_value, v], 2)
-    batch, heads, queries, width = q.shape
+    precision = tensor_dtype_to_np_dtype(softmax_precision) if softmax_precision else q.dtype
+    if precision not in FLOATS:
+        raise InvalidGraph(f"a softmax cannot be computed in {precision}")
+    if qk_matmul_output_mode not in range(4):
+        raise InvalidGraph("qk_matmul_output_mode must be 0, 1, 2 or 3")
+    if min(left_window_size, right_window_size) < -1:
+        raise InvalidGraph("the size of a window must be -1 or more")
+    if q.rank not in (3, 4) or not q.rank == k.rank == v.rank:
+        raise InvalidArgument("queries, keys and values must have the same rank, 3 or 4")
+    if packed := q.rank == 3:
+        if min(q_num_heads, kv_num_heads) <= 0:
+            raise InvalidArgument("inputs of rank 3 need q_num_heads and kv_num_heads")
+        q = heads.split_heads(q, q_num_heads)
+        k, v = (heads.split_heads(x, kv_num_heads) for x in (k, v))
+    batch, _, queries, _ = q.shape
+    new = k.shape[2]
+    k, v = heads.with_past(k, v, past_key, past_value)
     keys = k.shape[2]
 
-    scaled = matmul(q, _share(k, heads).transposed) * (
-        int(width) ** -0.5 if scale is None else scale
+    key = heads.key_positions(keys)
+    first: Operand = keys - new
+    biases: list[Tensor] = []
+    visible: list[Tensor] = []
+    if mask and mask.rank and mask.shape[-1] < keys:
+        hidden = False if mask.dtype == BOOL else -math.inf
+        mask = pad(mask, [0] * mask.rank, (*mask.shape[:-1], keys), hidden)
+    if mask:
+        (visible if mask.dtype == BOOL else biases).append(mask)
+    if nonpad_kv_seqlen:
+        used = heads.by_sequence(nonpad_kv_seqlen, batch)
+        visible.append(key < used)
+        first = first if past_key else used - queries
+    query = heads.query_positions(queries, first)
+    if is_causal or right_window_size >= 0:
+        visible.append(key <= query + (0 if is_causal else right_window_size))
+    if left_window_size >= 0:
+        visible.append(key >= query - left_window_size)
+
+    y, *scores = heads.attend(
+        q,
+        k,
+        v,
+        scale=scale,
+        softcap=softcap,
+        biases=biases,
+        visible=visible,
+        may_see_nothing=bool(mask or nonpad_kv_seqlen or left_window_size >= 0),
+        precision=precision,
     )
-    scores = capped = tanh(scaled / softcap) * softcap if softcap else scaled
-    if mask:
-        if mask.shape[-1] < keys:
-            hidden = False if mask.dtype == BOOL else -math.inf
-            padding = full((*mask.shape[:-1], keys - mask.shape[-1]), hidden, mask.dtype)
-            mask = concat([mask, padding], -1)
-        scores += where(mask, full((), 0, q.dtype), -math.inf) if mask.dtype == BOOL else mask
-    if is_causal:
-        past = past_key.shape[2] if past_key else 0
-        scores = where(iota(keys, 1, 2) <= iota(queries, 0, 2) + past, scores, -math.inf)
-    weights = softmax(scores, -1)
-    if mask:
-        weights = where(isnan(weights), 0, weights)  # a query that may see no key gets zeros
-
-    y = matmul(weights.cast(v.dtype), _share(v, heads))
-    if packed:
-        y = y.permute([0, 2, 1, 3]).reshaped((batch, queries, heads * y.shape[3]))
-    return y, k, v, (scaled, capped, scores, weights)[qk_matmul_output_mode]
+    return heads.join_heads(y) if packed else y, k, v, scores[qk_matmul_output_mode]
 
 
-def _unpack(x: Tensor, heads: int) -> Tensor:
-    if heads <= 0:
-        raise InvalidArgument("inputs of rank 3 need q_num_heads and kv_num_heads")
-    return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).permute([0, 2, 1, 3])
-
-
-def _share(x: Tensor, heads: Dim) -> Tensor:
-    """Keys or values repeated for each query head of their group."""
-    batch, groups, length, width = x.shape
-    if groups == heads:
-        return x
-    repeated = x.unsqueeze(2).broadcast((batch, groups, heads // groups, length, width))
-    return repeated.reshape((batch, heads, length, width))
+@op(since=23)
+def RotaryEmbedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    split = x if x.rank == 4 else heads.split_heads(x, num_heads)
+    if position_ids:
+        cos, sin = take(cos, position_ids, 0), take(sin, position_ids, 0)
+    turned = rotary_embedding_dim or split.shape[3]
+    if cos.rank != 3 or 2 * cos.shape[2] != turned:
+        raise InvalidArgument(f"{cos} does not hold an angle for each pair of {turned} channels")
+    y = heads.rotate(split, cos.unsqueeze(1), sin.unsqueeze(1), interleaved=bool(interleaved))
+    return y if x.rank == 4 else heads.join_heads(y)

@@ -1,0 +1,114 @@
+"""Products and convolutions with their neighbours, taken apart for the compiler to join again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.functions import clamp, matmul, tanh, where
+from cuonnx.ir.tensor import Tensor
+from cuonnx.ops import activations as a
+from cuonnx.ops.convolution import Conv
+from cuonnx.ops.linalg import Gemm
+from cuonnx.ops.registry import MICROSOFT, Ints, one_of, op
+
+_SELU = (1.6732632423543772, 1.0507009873554805)
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "Clip": clamp,
+    "Elu": lambda x, alpha=1.0: a.Elu(x, alpha=alpha),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: a.HardSigmoid(x, alpha=alpha, beta=beta),
+    "HardSwish": lambda x, alpha=1 / 6, beta=0.5: x * a.HardSigmoid(x, alpha=alpha, beta=beta),
+    "LeakyRelu": lambda x, alpha=0.01: a.LeakyRelu(x, alpha=alpha),
+    "ParametricSoftplus": lambda x, alpha, beta: a.Softplus(x * beta) * alpha,
+    "Relu": a.Relu,
+    "ScaledTanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
+    "Selu": lambda x, alpha=_SELU[0], gamma=_SELU[1]: a.Elu(x, alpha=alpha) * gamma,
+    "Sigmoid": a.Sigmoid,
+    "Softplus": a.Softplus,
+    "Softsign": a.Softsign,
+    "Tanh": tanh,
+    "ThresholdedRelu": lambda x, alpha=1.0: where(x > alpha, x, 0),
+}
+
+
+@op(domain=MICROSOFT)
+def FusedMatMul(
+    x: Tensor,
+    y: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    return matmul(_turned(x, transA, transBatchA), _turned(y, transB, transBatchB)) * alpha
+
+
+@op(domain=MICROSOFT)
+def FusedGemm(
+    x: Tensor,
+    y: Tensor,
+    c: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    product = Gemm(x, y, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return _activated(product, activation, **{n: v for n, v in given.items() if v is not None})
+
+
+@op(domain=MICROSOFT)
+def FusedConv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    z: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    y = Conv(
+        x,
+        w,
+        b,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return _activated(y + z.broadcast(y.shape) if z else y, activation, *activation_params)
+
+
+def _turned(x: Tensor, matrices: int, batches: int) -> Tensor:
+    if batches:  # The rows of each matrix lie along the first axis.
+        if x.rank < 3:
+            raise InvalidArgument(f"{x} has no batch axes to transpose")
+        x = x.permute([*range(1, x.rank - 1), 0, x.rank - 1])
+    return x.transposed if matrices and x.rank > 1 else x
+
+
+def _activated(x: Tensor, name: str, *parameters: Any, **named: float) -> Tensor:
+    if not name:
+        return x
+    one_of("activation", name, _ACTIVATIONS)
+    try:
+        return _ACTIVATIONS[name](x, *parameters, **named)
+    except TypeError:
+        raise InvalidGraph(f"{name} does not take the parameters {named or parameters}") from None

@@ -1,0 +1,131 @@
+"""GroupQueryAttention, whose cache holds another number of tokens for each sequence.
+
+Those numbers stay on the GPU. They become indices and masks, never shapes.
+"""
+
+from __future__ import annotations
+
+from cuonnx.errors import InvalidArgument, InvalidGraph, Unsupported
+from cuonnx.ir.dtypes import INT64
+from cuonnx.ir.expr import Dim
+from cuonnx.ir.functions import gather, iota, maximum, pad, take, where
+from cuonnx.ir.tensor import Tensor, full, put
+from cuonnx.ops import heads
+from cuonnx.ops.attention import RotaryEmbedding
+from cuonnx.ops.normalization import RMSNormalization
+from cuonnx.ops.registry import MICROSOFT, op
+
+
+@op(domain=MICROSOFT)
+def GroupQueryAttention(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    total_sequence_length: Dim | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    query_seqlens: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float = 0.0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float = 0.0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> tuple[Tensor, ...]:
+    if {k_quant_type, v_quant_type} != {"NONE"} or sliding_window_cache or query_seqlens:
+        raise Unsupported("quantised or evicting caches and query_seqlens are not supported")
+    if qk_output:
+        raise Unsupported("qk_output is not supported")
+    if not seqlens_k or total_sequence_length is None:
+        raise InvalidGraph("it needs seqlens_k and total_sequence_length")
+    q, k, v = _split(q, k, v, num_heads, kv_num_heads)
+    batch, _, queries, _ = q.shape
+    if k.shape[2] != queries or total_sequence_length < 0 or total_sequence_length < queries:
+        raise InvalidArgument("each query needs a new key, and a place in total_sequence_length")
+    past = past_key.shape[2] if past_key else 0
+    # A cache that has room keeps its length, and any other grows.
+    keys = total_sequence_length if total_sequence_length > past else past
+    used = heads.by_sequence(seqlens_k.cast(INT64), batch) + 1
+    first = maximum(used - queries, 0)  # A prompt may be padded on the right.
+    first = _at_most(_at_most(first, past), keys - queries)
+    key, query = heads.key_positions(keys), heads.query_positions(queries, first)
+
+    if q_norm_weight:
+        q = RMSNormalization(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
+    if k_norm_weight:
+        k = RMSNormalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
+    if do_rotary:
+        if not (cos and sin):
+            raise InvalidGraph("do_rotary needs cos_cache and sin_cache")
+        places = position_ids or query.reshaped((batch, queries))
+        how = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * int(cos.shape[-1])}
+        q, k = (RotaryEmbedding(x, cos, sin, places, **how) for x in (q, k))
+    joined = heads.with_past(k, v, past_key, past_value)
+    k, v = (_present(x, first, queries, keys) for x in joined)
+
+    visible = [key < used]
+    if causal:
+        # The second follows from the first, but lets the kernel skip tiles: it needs no data.
+        visible += [key <= query, key <= heads.query_positions(queries, keys - queries)]
+    if local_window_size >= 0:
+        visible.append(key > query - local_window_size)
+    biases = [attention_bias] if attention_bias else []
+    attended = heads.attend(
+        q,
+        k,
+        v,
+        scale=scale or None,
+        softcap=softcap,
+        biases=[pad(bias, [0] * 4, put(bias.shape, 3, keys)) for bias in biases],
+        visible=visible,
+        may_see_nothing=True,
+        sink=head_sink or (full((), 0, q.dtype) if smooth_softmax == 1 else None),
+    )
+    return heads.join_heads(attended.y), k, v
+
+
+def _split(q: Tensor, k: Tensor | None, v: Tensor | None, count: int, shared: int) -> list[Tensor]:
+    if k and v:
+        return [heads.split_heads(q, count), *(heads.split_heads(x, shared) for x in (k, v))]
+    if k or v:
+        raise InvalidArgument("keys and values must be given together")
+    packed = heads.split_heads(q, count + 2 * shared)
+    runs = [(0, count), (count, shared), (count + shared, shared)]
+    return [packed.slice(1, start, length) for start, length in runs]
+
+
+def _at_most(counts: Tensor, most: Dim) -> Tensor:
+    """`counts`, as indices, so that one above `most` is reported without a wait for the GPU."""
+    return take(iota(most + 1), counts, 0)
+
+
+def _present(joined: Tensor, first: Tensor, new: Dim, length: Dim) -> Tensor:
+    """The cache with its last `new` rows moved up to `first`, and zeros after them."""
+    batch, groups, rows, _ = joined.shape
+    row, first = iota(length, 2, 3), first.squeeze(3)
+    filled = row < first + new
+    source = where(row < first, row, where(filled, row - first + (rows - new), rows - 1))
+    moved = gather(joined, [iota(batch, 0, 3), iota(groups, 1, 3), source])
+    return where(filled.unsqueeze(3), moved, 0)

@@ -1,0 +1,79 @@
+"""Norms, together with the sums that come before them in a transformer."""
+
+from __future__ import annotations
+
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import FLOAT32, INT32
+from cuonnx.ir.functions import iota, sqrt, take
+from cuonnx.ir.tensor import Tensor, full
+from cuonnx.ops.normalization import LayerNormalization, RMSNormalization
+from cuonnx.ops.registry import MICROSOFT, op
+
+
+@op()  # onnxruntime's optimiser writes it into the default domain.
+@op(domain=MICROSOFT)
+def SimplifiedLayerNormalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor]:
+    inverse = 1 / sqrt((x * x).mean(range(x.axis(axis), x.rank)) + epsilon)
+    return (
+        RMSNormalization(x, scale, axis=axis, epsilon=epsilon),
+        inverse.cast(tensor_dtype_to_np_dtype(stash_type), rounds=False),
+    )
+
+
+@op(domain=MICROSOFT)
+def SkipLayerNormalization(
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    total = _sum(x, skip, bias)
+    return *LayerNormalization(total, gamma, beta, epsilon=epsilon), total
+
+
+@op(domain=MICROSOFT)
+def SkipSimplifiedLayerNormalization(
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    total = _sum(x, skip, bias)
+    y, inverse = SimplifiedLayerNormalization(total, gamma, epsilon=epsilon)
+    return y, full(inverse.shape, 0, FLOAT32), inverse, total
+
+
+@op(domain=MICROSOFT)
+def EmbedLayerNormalization(
+    input_ids: Tensor,
+    segment_ids: Tensor | None = None,
+    words: Tensor | None = None,
+    positions: Tensor | None = None,
+    segments: Tensor | None = None,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if input_ids.rank != 2 or not (words and positions and gamma):
+        raise InvalidArgument("it needs a matrix of tokens, two tables of embeddings and gamma")
+    batch, length = input_ids.shape
+    total = take(words, input_ids, 0) + take(positions, position_ids or iota(length), 0)
+    if segment_ids and segments:
+        total += take(segments, segment_ids, 0)
+    elif segment_ids or segments:
+        raise InvalidArgument("segment_ids and segment_embedding must be given together")
+    counts = mask.equals(1).cast(INT32).sum(1).reshape([batch]) if mask else full([batch], 0, INT32)
+    return LayerNormalization(total, gamma, beta, epsilon=epsilon)[0], counts, total
+
+
+def _sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    """The bias comes first, so that the product before it can take it in."""
+    return (x + bias.broadcast(x.shape) if bias else x) + skip.broadcast(x.shape)

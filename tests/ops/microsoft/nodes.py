@@ -1,0 +1,48 @@
+"""Models of one node of com.microsoft, and their comparison with onnxruntime."""
+
+import numpy as np
+import onnx
+
+from tests.support import assert_close, attributes, open_session, oracle, parse, walks
+
+HEADER = '<ir_version: 10, opset_import: ["" : 20, "com.microsoft" : 1]>'
+
+
+def node(name, inputs, outputs="y", free=(), domain="com.microsoft.", **settings):
+    """`inputs` maps names to sample arrays, or to None. The sizes in `free` may change."""
+
+    def declared(key, x):
+        kind = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(x.dtype))
+        sizes = ",".join("?" if size in free else str(size) for size in x.shape)
+        return f"{kind.lower()}{f'[{sizes}]' if sizes else ''} {key}"
+
+    given = ", ".join(declared(key, x) for key, x in inputs.items() if x is not None)
+    arguments = ", ".join('""' if x is None else key for key, x in inputs.items())
+    named = [key for key in outputs.split(", ") if key != '""']
+    call = f"{domain}{name}{attributes(settings) if settings else ''}({arguments})"
+    model = parse(f"{HEADER} g ({given}) => () {{ {outputs} = {call} }}")
+    model.graph.output.extend(onnx.ValueInfoProto(name=key) for key in named)
+    return model
+
+
+def present(inputs):
+    return {key: x for key, x in inputs.items() if x is not None}
+
+
+def halved(inputs):
+    return {
+        key: x.astype("f2") if x is not None and x.dtype == np.float32 else x
+        for key, x in inputs.items()
+    }
+
+
+def agree(model, calls, tier="numpy", tolerance=1e-5, **options):
+    """Checks every call against onnxruntime, and that they took one walk."""
+    session, reference = open_session(model, tier, **options), oracle(model)
+    for feeds in map(present, calls):
+        pairs = zip(session.run(None, feeds), reference.run(None, feeds), strict=True)
+        for actual, expected in pairs:
+            assert actual.dtype == expected.dtype
+            assert_close(actual, expected, tolerance)
+    assert walks(session) == 1
+    return session
