@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cuonnx.compiler import attention, convolutions, layout, matmuls, operands, reductions
+from cuonnx.compiler import attention, convolutions, layout, matmuls, operands, packing, reductions
 from cuonnx.compiler.calls import Target
 from cuonnx.compiler.plan import Plan, make_plan
 from cuonnx.ir.graph import rewrite
@@ -15,9 +15,11 @@ __all__ = ["Plan", "Target", "compile_plan"]
 
 
 def compile_plan(outputs: Sequence[Tensor], target: Target) -> Plan:
+    outputs = rewrite(outputs, lambda x, uses: packing.keep_packed(x))
     outputs = rewrite(outputs, lambda x, uses: attention.fuse(x, uses, target))
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower(x) or matmuls.fuse(x, uses, target))
     outputs = matmuls.merge_siblings(outputs)
+    outputs = rewrite(outputs, lambda x, uses: matmuls.lower_integers(x, target))
     outputs = layout.keep_channels_last(outputs)
     outputs = rewrite(outputs, convolutions.fold)
     outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x))

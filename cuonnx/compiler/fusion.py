@@ -117,6 +117,7 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
     readers: dict[Tensor, dict[tuple[Fusion, Index], None]] = defaultdict(dict)
     unknown = (f"u{n}" for n in itertools.count())
     fusions = []
+    along: dict[tuple[Tensor, tuple[int, ...]], Fusion] = {}  # those whose root is a reduction
 
     def include(fusion: Fusion, x: Tensor, index: Index) -> None:
         fusion.members[x] = None
@@ -146,7 +147,8 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
         if x not in needed_by:
             if not reads or is_formula(x):
                 continue
-            repeatable = isinstance(x.op, p.View) or (cost[x] <= _CHEAP and x not in weights)
+            cheap = cost[x] <= _CHEAP or (isinstance(x.op, p.Cast) and x.size == 1)
+            repeatable = isinstance(x.op, p.View) or (cheap and x not in weights)
             if repeatable and all(fusion.size < _MOST_TENSORS for fusion, _ in reads):
                 for fusion, index in reads:
                     include(fusion, x, index)
@@ -160,7 +162,14 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
             if early and host.can_store(x, index) and join(host, x, index):
                 host.stores[x] = index
                 continue
-        fusions.append(fusion := Fusion(x, position))
+        fusion = Fusion(x, position)
+        if isinstance(x.op, p.Reduce):  # A least and a greatest value, say, take one pass.
+            host = along.setdefault((x.args[0], x.op.axes), fusion)
+            due = min([needed_by.get(x, len(order)), *(reader.position for reader, _ in reads)])
+            if position < host.position < due and join(host, x, host.stores[host.root]):
+                host.stores[x] = host.stores[host.root]
+                continue
+        fusions.append(fusion)
         join(fusion, x, fusion.stores[x])
     return fusions[::-1]
 

@@ -4,28 +4,42 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cuonnx.compiler.calls import Linear, Target
 from cuonnx.compiler.matching import either_way, is_private, operands_of, scaled
+from cuonnx.compiler.operands import contiguous
+from cuonnx.compiler.packing import ByteProduct, afresh
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS
-from cuonnx.ir.functions import concat
+from cuonnx.ir.expr import ceil_divide
+from cuonnx.ir.functions import concat, pad
 from cuonnx.ir.graph import Uses
+from cuonnx.ir.quantized import IntegerMatMul
 from cuonnx.ir.tensor import Tensor, full
 
 
 def lower(x: Tensor) -> Tensor | None:
+    floats = isinstance(x.op, p.MatMul) and x.dtype in FLOATS
+    return Tensor(Linear(), x.args, x.shape, x.dtype) if floats else None
+
+
+def lower_integers(x: Tensor, target: Target) -> Tensor | None:
+    """Bytes go to the tensor cores. For other integers, a generated kernel sums the products."""
     if not isinstance(x.op, p.MatMul):
         return None
-    if x.dtype in FLOATS:
-        return Tensor(Linear(), x.args, x.shape, x.dtype)
-    # cuBLASLt has no wide integers, but a generated kernel can sum the products.
-    a, b = x.args[0].unsqueeze(-2), x.args[1].transposed.unsqueeze(-3)
+    a, b = x.args[0], x.args[1].transposed
+    if isinstance(x.op, IntegerMatMul) and target.architecture >= 80:
+        inner = ceil_divide(a.shape[-1], 16) * 16
+        args = [pad(y, [0] * y.rank, (*y.shape[:-1], inner)) for y in (a, b)]
+        return Tensor(ByteProduct(), args, x.shape, x.dtype)
+    if isinstance(x.op, IntegerMatMul) and b.static:
+        b = afresh(contiguous(b))
+    a, b = a.cast(x.dtype).unsqueeze(-2), b.cast(x.dtype).unsqueeze(-3)
     products = Tensor(p.Map("mul"), [a, b], (*x.shape, a.shape[-1]), x.dtype)
     return products.sum(-1).reshaped(x.shape)
 
@@ -63,17 +77,18 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
 
 def merge_siblings(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Make one product of those that multiply one tensor by different weights, like Q, K and V."""
-    families: dict[tuple[p.Primitive, Tensor], list[Tensor]] = defaultdict(list)
+    families: dict[Hashable, list[Tensor]] = defaultdict(list)
     for x in graph.ordered(outputs):
-        if isinstance(x.op, Linear) and x.rank == 2 and not x.static:
+        if isinstance(x.op, Linear | IntegerMatMul) and x.rank == 2 and not x.static:
             weighted = all(arg.static for arg in x.args[1:])
             if weighted and int(x.shape[1]) * x.dtype.itemsize % 16 == 0:  # each part stays aligned
-                families[x.op, x.args[0]].append(x)
+                families[x.op, x.args[0], x.args[1].dtype].append(x)
+    family_of = {x: family for family in families.values() for x in family}
     parts: dict[Tensor, Tensor] = {}
 
     def change(old: Tensor, x: Tensor) -> Tensor:
-        family = families.get((old.op, old.args[0]), []) if isinstance(old.op, Linear) else []
-        if len(family) > 1 and old in family and old not in parts:
+        family = family_of.get(old, [])
+        if len(family) > 1 and old not in parts:
             parts.update(zip(family, _merged(x.args[0], family), strict=True))
         return parts.get(old, x)
 
@@ -86,7 +101,7 @@ def _merged(a: Tensor, family: Sequence[Tensor]) -> list[Tensor]:
     if any(len(x.args) == 3 for x in family):
         biases = [x.args[2] if len(x.args) == 3 else full(x.shape[1:], 0, x.dtype) for x in family]
         args.append(concat(biases, 0))
-    whole = Tensor(family[0].op, args, (a.shape[0], sum(widths)), a.dtype)
+    whole = Tensor(family[0].op, args, (a.shape[0], sum(widths)), family[0].dtype)
     return [whole.slice(1, sum(widths[:n]), width) for n, width in enumerate(widths)]
 
 

@@ -142,3 +142,16 @@ LDMATRIX(load_matrices_transposed, ".trans")
 MMA(Half, "m16n8k16", "f16")
 MMA(BFloat16, "m16n8k16", "bf16")
 MMA(float, "m16n8k8", "tf32")
+
+// The same for bytes, each side signed or not. The sums wrap.
+#define MMA_OF_BYTES(A, B, OPERANDS)                                                            \
+    DEVICE void mma(A, B, int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {      \
+        asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." OPERANDS ".s32 "                  \
+                     "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                    \
+                     : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                           \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));           \
+    }
+MMA_OF_BYTES(signed char, signed char, "s8.s8")
+MMA_OF_BYTES(signed char, unsigned char, "s8.u8")
+MMA_OF_BYTES(unsigned char, signed char, "u8.s8")
+MMA_OF_BYTES(unsigned char, unsigned char, "u8.u8")

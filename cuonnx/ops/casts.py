@@ -5,22 +5,29 @@ from __future__ import annotations
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from cuonnx.errors import Unsupported
-from cuonnx.ir.dtypes import ON_GPU, STRING, DType
+from cuonnx.ir.dtypes import FLOAT64, NARROW, ON_GPU, STRING, DType
+from cuonnx.ir.narrow import narrowed, widened
 from cuonnx.ir.tensor import Tensor
-from cuonnx.ops.registry import op
+from cuonnx.ops.registry import one_of, op
 
 
 @op(since=6)
 def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast(x, tensor_dtype_to_np_dtype(to))
+    return _cast(x, tensor_dtype_to_np_dtype(to), saturate, round_mode)
 
 
 @op()
 def CastLike(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast(x, like.dtype)
+    return _cast(x, like.dtype, saturate, round_mode)
 
 
-def _cast(x: Tensor, dtype: DType) -> Tensor:
-    if dtype not in ON_GPU and dtype not in (STRING, x.dtype):
+def _cast(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
+    one_of("round_mode", round_mode, ["up", "down", "nearest"])
+    if dtype == x.dtype:
+        return x
+    if dtype in NARROW:
+        x = x.cast(FLOAT64) if x.dtype == STRING else widened(x)
+        return narrowed(x, dtype, saturate=bool(saturate), rounding=round_mode)
+    if dtype not in ON_GPU and dtype != STRING:
         raise Unsupported(f"casting to {dtype} is not supported")
-    return x.cast(dtype)
+    return widened(x).cast(dtype)

@@ -100,6 +100,19 @@ void mma(T, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     }
 }
 
+template <class A, class B>
+void mma(A, B, int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    struct Registers { unsigned a[4], b[2]; };
+    const Registers* lanes = from_lanes(Registers{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+    for (int i = 0; i < 4; ++i) {
+        const int row = lane_id() / 4, column = lane_id() % 4 * 2 + i % 2;
+        for (int k = 0; k < 32; ++k) {
+            const int lane = k / 4 % 4, half = k / 16, shift = k % 4 * 8;
+            c[i] += A(lanes[4 * row + lane].a[half * 2 + i / 2] >> shift) * B(lanes[4 * column + lane].b[half] >> shift);
+        }
+    }
+}
+
 template <class... Parameters>
 void call_with(void (*kernel)(Parameters...), void** next) {
     struct InOrder { InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); } };

@@ -1,0 +1,41 @@
+"""Fits integer_product.cu to one product of bytes, whose second operand is transposed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from cuonnx.compiler.calls import Target
+from cuonnx.ir.dtypes import DType
+from cuonnx.ir.expr import ceil_divide, product
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.source import C_TYPES, Capacity, Geometry, Kernel, Scope
+
+_THREADS = 128
+_SIDE, _STAGES = 128, 3  # their shared memory fits every card from sm_80 on
+_SLAB = 128
+
+
+def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list[Kernel]:
+    scope = Scope(storage, [x])
+    spell, batch = scope.index, product(x.shape[:-2])
+    tiles = batch * ceil_divide(x.shape[-2], _SIDE) * ceil_divide(x.shape[-1], _SIDE)
+
+    def rows(name: str, y: Tensor) -> str:
+        fields = f"{scope.pointer(y.base)}, {spell(y.shape[-1])}, {spell(y.shape[-2])}"
+        return f"const Rows<const {C_TYPES[y.dtype]}> {name}{{{fields}}};"
+
+    arguments = f"(a, b, {scope.pointer(x)}, {spell(batch)});"
+    body = [
+        *map(rows, "ab", x.args),
+        "wait_for_previous_kernel();",
+        f"if ({spell(tiles)} > {target.processors}) multiply_bytes<{_SIDE}, {_STAGES}>{arguments}",
+        f"else multiply_bytes<{_SIDE // 2}, {_STAGES * 2}>{arguments}",
+    ]
+
+    def geometry(capacity: Capacity) -> Geometry:
+        most = capacity(tiles)
+        return Geometry(max(most, 4 * min(most, target.processors)), _THREADS)
+
+    shared_bytes = _STAGES * 2 * _SIDE * _SLAB
+    code = scope.function("integer_product.cu", "integer_product", _THREADS, body, shared_bytes)
+    return [Kernel(code, scope.buffers, [tiles], geometry)]
