@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import chain
 from unittest import mock
 
 import numpy as np
@@ -74,12 +75,11 @@ def oracle(model, level="ORT_DISABLE_ALL"):
 
 def runners(session):
     """Every stage of every Program so far."""
-    pending = [branch for branches in session._engine.programs.values() for branch in branches]
-    found = []
+    pending, found = [session._engine.programs], []
     while pending:
-        branch = pending.pop(0)
-        found += branch.runners
-        pending += branch.next
+        for branch in chain.from_iterable(pending.pop(0).values()):
+            found += branch.runners
+            pending += [*branch.bodies.values(), branch.next]
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from cuonnx.api.providers import find_gpus
 from cuonnx.errors import InvalidArgument, MissingInput
 from cuonnx.frontend.model import Declaration, Graph
 from cuonnx.ir.dtypes import BOOL, INTEGERS, STRING, Array
+from cuonnx.ir.values import Value
 from cuonnx.runtime.device import Device
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned memory
@@ -20,10 +22,11 @@ _DLPACK_HOST = (1, 3)  # ordinary and pinned memory
 class Feeds:
     def __init__(self, graph: Graph, device: Device | None) -> None:
         self._inputs = {declared.name: declared for declared in graph.inputs}
-        self._required = self._inputs.keys() - graph.initializers.keys()
+        self._optional = {d.name: None for d in graph.inputs if d.is_optional}
+        self._required = self._inputs.keys() - graph.initializers.keys() - self._optional.keys()
         self._device = device
 
-    def __call__(self, given: Mapping[str, Any]) -> dict[str, Array]:
+    def __call__(self, given: Mapping[str, Any]) -> dict[str, Value]:
         """The feeds, in the order of the model's inputs."""
         if not isinstance(given, Mapping):
             raise InvalidArgument(f"the feeds must be a dict, not {type(given).__name__}")
@@ -35,11 +38,22 @@ class Feeds:
             raise MissingInput(
                 f"required inputs {missing} are missing from the feeds {list(given)}"
             )
+        if self._optional:
+            given = {**self._optional, **given}
         return {
-            name: self._checked(declared, given[name])
+            name: self._value(declared, given[name])
             for name, declared in self._inputs.items()
             if name in given
         }
+
+    def _value(self, declared: Declaration, value: Any) -> Value:
+        if value is None and declared.is_optional:
+            return None
+        if not declared.is_sequence:
+            return self._checked(declared, value)
+        if not isinstance(value, list | tuple):
+            raise InvalidArgument(f"input {declared.name!r} must be a list ({declared.type})")
+        return [self._checked(replace(declared, shape=None), element) for element in value]
 
     def _checked(self, declared: Declaration, value: Any) -> Array:
         array = self._array(declared, value)

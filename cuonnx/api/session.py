@@ -58,7 +58,7 @@ class InferenceSession:
             inputs=_with_sizes(graph.inputs, options._fixed_sizes),
             outputs=_with_sizes(graph.outputs, options._fixed_sizes),
         )
-        self._output_names = tuple(declared.name for declared in graph.outputs)
+        self._output_names = graph.output_names
 
         cuda = self._provider_options.get(CUDA)
         device = provider_table.open_device(cuda) if cuda else None

@@ -26,6 +26,15 @@ class TensorReader:
         except (ValueError, KeyError, TypeError) as error:
             raise InvalidGraph(f"tensor {proto.name!r} is damaged: {error}") from None
 
+    def dense(self, proto: onnx.SparseTensorProto) -> Array:
+        values, indices = self(proto.values), self(proto.indices)
+        try:
+            array = np.full(proto.dims, "" if values.dtype.hasobject else 0, values.dtype)
+            (array.reshape(-1) if indices.ndim == 1 else array)[*np.atleast_2d(indices.T)] = values
+        except (ValueError, IndexError) as error:
+            raise InvalidGraph(f"tensor {proto.values.name!r} is damaged: {error}") from None
+        return array
+
     def _external(self, proto: onnx.TensorProto) -> Array:
         fields = {entry.key: entry.value for entry in proto.external_data}
         location = fields["location"]

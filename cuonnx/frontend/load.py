@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from cuonnx import ops
 from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, Unsupported
+from cuonnx.frontend import functions
 from cuonnx.frontend.initializers import TensorReader
 from cuonnx.frontend.model import Declaration, Graph, Node
 
@@ -23,13 +24,18 @@ def load(source: str | os.PathLike[str] | bytes) -> Graph:
         from onnx.inliner import inline_local_functions
 
         model = inline_local_functions(model)
+    graph = _graph_of(model, TensorReader(path))
+    if graph.outer_values:
+        raise InvalidGraph(f"nothing in the graph defines {list(graph.outer_values)}")
+    return graph
+
+
+def _graph_of(model: onnx.ModelProto, tensors: TensorReader) -> Graph:
     opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-    reader = _GraphReader(opsets, TensorReader(path))
+    reader = _GraphReader(opsets, tensors)
     graph = reader.graph(model.graph)
     if reader.unsupported:
         raise Unsupported("unsupported operators: " + ", ".join(sorted(reader.unsupported)))
-    if graph.outer_values:
-        raise InvalidGraph(f"nothing in the graph defines {list(graph.outer_values)}")
     return graph
 
 
@@ -69,20 +75,25 @@ class _GraphReader:
         self.unsupported: set[str] = set()
 
     def graph(self, proto: onnx.GraphProto) -> Graph:
-        if proto.sparse_initializer:
-            raise Unsupported("sparse initializers are not supported")
+        sparse = {t.values.name: self._tensors.dense(t) for t in proto.sparse_initializer}
         return Graph(
             inputs=tuple(map(_declaration, proto.input)),
             outputs=tuple(map(_declaration, proto.output)),
-            initializers={tensor.name: self._tensors(tensor) for tensor in proto.initializer},
+            initializers={tensor.name: self._tensors(tensor) for tensor in proto.initializer}
+            | sparse,
             nodes=_sorted([*filter(None, map(self._node, proto.node))]),
         )
+
+    def _function_body(self, model: onnx.ModelProto) -> Graph:
+        return _graph_of(model, self._tensors)
 
     def _node(self, proto: onnx.NodeProto) -> Node | None:
         domain = _domain(proto.domain)
         opset = self._opsets.get(domain, 0)
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-        operator = ops.find(domain, proto.op_type, opset)
+        operator = ops.find(domain, proto.op_type, opset) or functions.expansion(
+            proto, domain, self._opsets, self._function_body
+        )
         if operator is None:
             self.unsupported.add(f"{domain}.{proto.op_type} (opset {opset})".lstrip("."))
             return None
@@ -97,6 +108,8 @@ class _GraphReader:
         match proto.type:
             case proto.TENSOR:
                 return self._tensors(value)
+            case proto.SPARSE_TENSOR:
+                return self._tensors.dense(value)
             case proto.GRAPH:
                 return self.graph(value)
             case proto.STRING:
@@ -111,10 +124,13 @@ def _domain(name: str) -> str:
 
 
 def _declaration(proto: onnx.ValueInfoProto) -> Declaration:
-    kind = proto.type.WhichOneof("value")
-    if kind not in ("tensor_type", None):
-        raise Unsupported(f"{proto.name!r} has a {kind}; only tensors are supported")
-    tensor = proto.type.tensor_type
+    inner, spelling = proto.type, "{}"
+    for field, word in (("optional_type", "optional"), ("sequence_type", "seq")):
+        if inner.HasField(field):
+            inner, spelling = getattr(inner, field).elem_type, spelling.format(word + "({})")
+    if (kind := inner.WhichOneof("value")) not in ("tensor_type", None):
+        raise Unsupported(f"{proto.name!r} holds a {kind}, where only tensors are supported")
+    tensor = inner.tensor_type
     if tensor.elem_type not in onnx.TensorProto.DataType.values():
         raise Unsupported(f"{proto.name!r} has the unknown element type {tensor.elem_type}")
     shape = tuple(
@@ -125,7 +141,7 @@ def _declaration(proto: onnx.ValueInfoProto) -> Declaration:
     )
     return Declaration(
         name=proto.name,
-        type=f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})",
+        type=spelling.format(f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})"),
         dtype=onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None,
         shape=shape if tensor.HasField("shape") else None,
     )

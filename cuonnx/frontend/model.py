@@ -16,9 +16,17 @@ class Declaration:
     """What a graph says of one of its inputs or outputs."""
 
     name: str
-    type: str  # such as "tensor(float)"
-    dtype: DType | None
+    type: str  # such as "tensor(float)" or "optional(seq(tensor(int64)))"
+    dtype: DType | None  # These two describe the innermost tensors.
     shape: tuple[int | str | None, ...] | None
+
+    @property
+    def is_optional(self) -> bool:
+        return self.type.startswith("optional(")
+
+    @cached_property
+    def is_sequence(self) -> bool:
+        return "seq(" in self.type
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +52,16 @@ class Graph:
     nodes: tuple[Node, ...]  # each after those that it reads from
 
     @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(declared.name for declared in self.outputs)
+
+    @cached_property
     def outer_values(self) -> tuple[str, ...]:
         """The names that it uses without defining them."""
         own = {*self.initializers, *(declared.name for declared in self.inputs)}
         own.update(name for node in self.nodes for name in node.outputs)
         used = [name for node in self.nodes for name in node.reads]
-        used += [declared.name for declared in self.outputs]
+        used += self.output_names
         return tuple(name for name in dict.fromkeys(used) if name not in own)
 
     def nodes_for(self, outputs: Iterable[str]) -> list[Node]:

@@ -12,6 +12,7 @@ Array: TypeAlias = Any  # a NumPy or CuPy array
 
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
+UINT64: DType = np.dtype(np.uint64)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)

@@ -10,7 +10,7 @@ from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import INT64, INTEGERS
 from cuonnx.ir.expr import Dim, Shape, product
 from cuonnx.ir.scalars import REDUCTIONS
-from cuonnx.ir.sizes import identical, is_one, settled
+from cuonnx.ir.sizes import identical, is_one, plain, settled
 from cuonnx.ir.sliding import Conv, Pool, Window
 from cuonnx.ir.tensor import (
     Axes,
@@ -61,7 +61,7 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
     for piece in pieces:
         if piece.dtype != first.dtype or put(piece.shape, axis, 0) != put(first.shape, axis, 0):
             raise InvalidArgument(f"cannot join {first} and {piece} along axis {axis}")
-    pieces = [piece for piece in pieces if piece.shape[axis] != 0] or [first]
+    pieces = [piece for piece in pieces if plain(piece.shape[axis]) != 0] or [first]
     if len(pieces) > _MOST_PIECES:
         half = len(pieces) // 2
         pieces = [concat(pieces[:half], axis), concat(pieces[half:], axis)]

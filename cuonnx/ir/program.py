@@ -4,31 +4,57 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import held
+from cuonnx.ir.dtypes import DType, held
 from cuonnx.ir.sizes import plain
 from cuonnx.ir.tensor import Tensor
+from cuonnx.ir.values import Key, Procedure, Stored
+
+ENTROPY = ""  # the key of a call's two random words: the session's, and a count. No feed has it.
+
+
+class Bits(NamedTuple):
+    """An array of a narrow type, of which only the bits are at hand."""
+
+    key: Key
+    dtype: DType
+
+
+Place: TypeAlias = "Key | Bits | Stored | list[Place] | None"  # where a call has a value
 
 
 @dataclass(frozen=True)
 class Segment:
     """Work that is right for every call whose sizes satisfy the guards.
 
-    A Program is a tree of these. A segment that is not `final` hands its first output to the
-    host, whose elements become further sizes; the guards of the next segments choose among them.
+    A Program is a tree of these. Unless it is `final`, a segment hands its results to its
+    procedure, whose own results are inputs from then on. Without one, the host reads its one
+    result, whose elements become further sizes. The guards of the next segments choose among them.
     """
 
     guards: tuple[str, ...]
     symbol_count: int
-    outputs: tuple[Tensor, ...]
-    final: bool
-    keys: tuple[int, ...] = ()  # under which later segments find the outputs after the first
-    on_host: bool = False  # it needs only sizes and small feeds, so the GPU is not worth asking
+    host_work: Mapping[int, Tensor]  # so little, and from so little, that the GPU is not asked
+    work: Mapping[int, Tensor]  # Both are by the keys under which the call keeps them.
+    results: Sequence[Place]
+    draws: bool
+    final: bool = False
+    procedure: Procedure | None = None
+    key: int = 0  # of the procedure
+    fallback: str = ""  # why the procedure counts as falling back to the CPU, if it does
+
+    @staticmethod
+    def result_key(procedure: int, position: int) -> int:
+        return (procedure + 1 << 32) + position
 
     def __str__(self) -> str:
-        return "\n".join([*(f"if {guard}" for guard in self.guards), graph.describe(self.outputs)])
+        work = graph.describe([*self.host_work.values(), *self.work.values()])
+        return "\n".join([*(f"if {guard}" for guard in self.guards), work])
 
 
 def freeze(outputs: Sequence[Tensor], ready: Mapping[Tensor, int]) -> tuple[Tensor, ...]:
@@ -38,7 +64,12 @@ def freeze(outputs: Sequence[Tensor], ready: Mapping[Tensor, int]) -> tuple[Tens
 
     def copy(x: Tensor, op: p.Primitive, args: Sequence[Tensor]) -> Tensor:
         shape, dtype = tuple(map(plain, x.shape)), held(x.dtype)
-        if isinstance(op, p.Reshape | p.Broadcast) and shape == args[0].shape:
+        if 0 in shape:  # An input that might have been empty has turned out to be.
+            zero = p.Constant(np.zeros((1,) * len(shape), dtype))
+            op, args = p.Broadcast(), [Tensor(zero, [], zero.array.shape, dtype)]
+        elif isinstance(op, p.Concat):
+            args = [arg for arg in args if 0 not in arg.shape]
+        if isinstance(op, p.Reshape | p.Broadcast | p.Concat) and shape == args[0].shape:
             return args[0]
         if isinstance(op, p.Bitcast) and op.source == op.target:
             return args[0]

@@ -13,10 +13,12 @@ from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, NARROW, Array, DType, computed, held
 from cuonnx.ir.expr import Dim, Expr, Shape, product
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
-from cuonnx.ir.sizes import identical, is_one, settled
+from cuonnx.ir.sizes import identical, is_one, plain, settled
 
 Operand: TypeAlias = "Tensor | float | Expr"
 Axes: TypeAlias = int | Iterable[int]
+
+_CARRIERS = p.Permute | p.Reshape | p.Slice | p.Cast  # of an input that may be empty
 
 
 class Tensor:
@@ -248,16 +250,28 @@ class Tensor:
 def make(op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType) -> Tensor:
     """A new tensor, folded if it can be.
 
-    An empty tensor is always a broadcast constant. So every other size in a Program is at
-    least 1, and no back end has to think of emptiness.
+    An empty tensor is a broadcast constant. So other sizes are at least 1, and back ends need
+    not think of emptiness. The exception is an input on its way to a Concat, such as a cache.
     """
-    if 0 in shape:
+    if not isinstance(op, _CARRIERS | p.Concat):
+        any(0 in arg.shape for arg in args)  # for the guards
+    if 0 in _own_sizes(op, args, shape):
         zero = constant(np.zeros((1,) * len(shape), dtype))
         return Tensor(p.Broadcast(), [zero], tuple(0 if n == 0 else n for n in shape), dtype)
     shape = tuple(map(settled, shape))
     if not isinstance(op, p.Input) and (folded := folding.fold(op, args, shape, dtype)):
         return Tensor(folded, [], shape, dtype)
     return Tensor(op, args, shape, dtype)
+
+
+def _own_sizes(op: p.Primitive, args: Sequence[Tensor], shape: Shape) -> list[Dim]:
+    """Those of `shape` that must be known not to be 0: all that do not come from an input."""
+    if isinstance(op, p.Input):
+        return [size for size in map(plain, shape) if isinstance(size, int)]
+    if not isinstance(op, _CARRIERS):
+        return list(shape)
+    inherited = [size for size in map(plain, args[0].shape) if not isinstance(size, int)]
+    return [size for size in shape if plain(size) not in inherited]
 
 
 def constant(array: Array, dtype: DType | None = None) -> Tensor:

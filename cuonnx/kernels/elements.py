@@ -103,13 +103,23 @@ class Elements:
         scope, address = self._scope, flatten(index, x.shape)
         kind = C_TYPES[computed(x.dtype)]
         start = self.run_start(address)
+
+        def if_any(kind: str, load: str, zero: str) -> str:
+            """A piece of a Concat may be empty."""
+            doubts = [scope.index(size) for size in x.shape if not nonnegative(size - 1)]
+            if not (doubts and isinstance(x.op, p.Input | p.View | p.Cast)):
+                return load
+            return f"{' && '.join(doubts)} ? ({kind}){load} : ({kind}){zero}"
+
         if start is None:
-            return self._define(
-                kind, f"{scope.pointer(x)}[{scope.index(address)}]", self._level(address)
-            )
+            load = if_any(kind, f"{scope.pointer(x)}[{scope.index(address)}]", "0")
+            return self._define(kind, load, self._level(address))
         pack = f"Pack<{scope.stored_type(x)}, {self._lanes}>"
         level = self._level(start)
-        run = self._define(pack, f"{pack}::load({scope.pointer(x)} + {scope.index(start)})", level)
+        load = if_any(
+            pack, f"{pack}::load({scope.pointer(x)} + {scope.index(start)})", f"{pack}{{}}"
+        )
+        run = self._define(pack, load, level)
         from_data = any(symbol.startswith("u") for symbol in expr.symbols(start))
         if self._chunks and x.static and level == Level.CHUNK and not from_data:
             self.early.append(self.statements[level].pop())

@@ -1,27 +1,186 @@
-"""Control flow, and operators that pass their input on."""
+"""Control flow, and optionals."""
 
 from __future__ import annotations
 
-from cuonnx.errors import Unsupported
-from cuonnx.ir.dtypes import BOOL
-from cuonnx.ir.tensor import Tensor, full
-from cuonnx.ops.registry import Subgraph, op
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.dtypes import BOOL, INT64, ON_GPU, Array, DType
+from cuonnx.ir.tensor import Tensor, as_tensor, normal_axis
+from cuonnx.ir.values import Lazy, Machine, Value
+from cuonnx.ops.registry import Defer, Ints, Subgraph, op
 
 
 @op()
-def If(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
+def Identity(x: Lazy) -> list[Lazy]:
+    return [x]
+
+
+@op(since=15)
+def Optional(x: Lazy = None, *, type: object = None) -> list[Lazy]:
+    return [x]
+
+
+@op(since=15)
+def OptionalHasElement(x: Lazy = None) -> Tensor:
+    return as_tensor(x is not None, BOOL)
+
+
+@op(since=15)
+def OptionalGetElement(x: Lazy) -> list[Lazy]:
+    if x is None:
+        raise InvalidArgument("the optional is empty")
+    return [x]
+
+
+@op()
+def If(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Lazy]:
     return then_branch() if condition else else_branch()
 
 
 @op()
-def Identity(x: Tensor) -> Tensor:
-    return x
+def Loop(
+    turns: Tensor | None = None,
+    condition: Tensor | None = None,
+    *initial: Lazy,
+    body: Subgraph,
+    defer: Defer,
+) -> list[Lazy]:
+    program, outer = body.detached()
+    count, declared = len(initial), body.declared
+
+    def loop(machine: Machine, turns: Value, going: Value, *values: Value) -> list[Value]:
+        # Counters and limits come to the host once, so that no turn has to wait for them.
+        given = [machine.to_host(x) if _is_counter(x) else x for x in values]
+        carried, others = given[:count], given[count:]
+        collected = []
+        going = np.array(True) if going is None else machine.to_host(going)
+        for turn in itertools.count() if turns is None else range(machine.to_host(turns).item()):
+            if not going.item():
+                break
+            again, *results = machine.run(
+                program, [np.array(turn, INT64), going, *carried, *others]
+            )
+            going = machine.to_host(again)
+            carried = results[:count]
+            collected.append(results[count:])
+        return carried + _stacked(machine, collected, declared[1 + count :])
+
+    return defer(loop, turns, condition, *initial, *outer)
 
 
-@op(since=7)
-def Dropout(
-    x: Tensor, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0
-) -> tuple[Tensor, Tensor]:
-    if training_mode and ratio != 0:
-        raise Unsupported("training mode is not supported")
-    return x, full(x.shape, True, BOOL)
+@op(since=9)
+def Scan(
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+    defer: Defer,
+) -> list[Lazy]:
+    count = _state_count(inputs, num_scan_inputs)
+    rows = []
+    for n, x in enumerate(inputs[count:]):
+        axis = x.axis(scan_input_axes[n] if scan_input_axes else 0)
+        x = x.permute([axis, *(other for other in range(x.rank) if other != axis)])
+        rows.append(_reversed(x) if scan_input_directions and scan_input_directions[n] else x)
+    if any(x.shape[0] != rows[0].shape[0] for x in rows):
+        raise InvalidArgument("the scanned inputs differ in length")
+    program, outer = body.detached()
+    declared = body.declared[count:]
+
+    def scan(machine: Machine, states: Value, rows: Value, *outer: Value) -> list[Value]:
+        return _scanned(machine, program, states, rows, outer, declared)
+
+    results = defer(scan, [*inputs[:count]], rows, *outer)
+    for n, y in enumerate(results[count:]):
+        assert isinstance(y, Tensor)
+        y = _reversed(y) if scan_output_directions and scan_output_directions[n] else y
+        order = [*range(1, y.rank)]
+        order.insert(normal_axis(scan_output_axes[n] if scan_output_axes else 0, y.rank), 0)
+        results[count + n] = y.permute(order)
+    return results
+
+
+@op(since=8, name="Scan")
+def _batched_scan(
+    lengths: Tensor | None = None,
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    defer: Defer,
+) -> list[Lazy]:
+    count = _state_count(inputs, num_scan_inputs)
+    program, outer = body.detached()
+    declared = body.declared[count:]
+    steps = [-1 if backwards else 1 for backwards in directions or [0] * num_scan_inputs]
+
+    def scan(machine: Machine, lengths: Value, arrays: Value, *outer: Value) -> list[Value]:
+        batch, longest = arrays[count].shape[:2]
+        collected = []
+        for n, length in enumerate([longest] * batch if lengths is None else lengths.tolist()):
+            rows = [x[n, :length][::step] for x, step in zip(arrays[count:], steps, strict=True)]
+            states = [x[n, ...] for x in arrays[:count]]
+            results = _scanned(machine, program, states, rows, outer, declared)
+            for y in results[count:]:
+                results.append(padded := machine.xp.zeros_like(y, shape=(longest, *y.shape[1:])))
+                padded[:length] = results.pop(count)
+            collected.append(results)
+        return _stacked(machine, collected, body_outputs)
+
+    body_outputs = body.declared
+    return defer(scan, lengths, [*inputs], *outer)
+
+
+def _state_count(inputs: Sequence[Tensor], scanned: int) -> int:
+    if not 1 <= scanned <= len(inputs):
+        raise InvalidGraph(f"num_scan_inputs is {scanned}, but there are {len(inputs)} inputs")
+    return len(inputs) - scanned
+
+
+def _scanned(
+    machine: Machine,
+    program: object,
+    states: list[Array],
+    rows: Sequence[Array],
+    outer: Sequence[Value],
+    declared: Sequence[tuple[DType, Sequence[object]]],
+) -> list[Array]:
+    collected = []
+    for turn in range(len(rows[0])):
+        results = machine.run(program, [*states, *(x[turn, ...] for x in rows), *outer])
+        states = results[: len(states)]
+        collected.append(results[len(states) :])
+    return states + _stacked(machine, collected, declared)
+
+
+def _stacked(
+    machine: Machine,
+    turns: Sequence[Sequence[Array]],
+    declared: Sequence[tuple[DType, Sequence[object]]],
+) -> list[Array]:
+    """Each output of all the turns as one array. After no turn, the body's word has to do."""
+    if not turns:
+        shapes = [[n if isinstance(n, int) else 0 for n in shape] for _, shape in declared]
+        return [np.zeros((0, *shape), d[0]) for d, shape in zip(declared, shapes, strict=True)]
+    return [joined(machine, "stack", arrays, 0) for arrays in zip(*turns, strict=True)]
+
+
+def joined(machine: Machine, how: str, arrays: Sequence[Array], axis: int) -> Array:
+    if arrays[0].dtype not in ON_GPU or all(type(array) is np.ndarray for array in arrays):
+        return getattr(np, how)(arrays, axis)
+    return machine.to_device(getattr(machine.xp, how)([*map(machine.to_device, arrays)], axis))
+
+
+def _reversed(x: Tensor) -> Tensor:
+    return x.slice(0, x.shape[0] - 1, x.shape[0], -1)
+
+
+def _is_counter(value: Value) -> bool:
+    return getattr(value, "size", 0) == 1 and value.dtype.kind in "biu"

@@ -9,28 +9,54 @@ The annotation of a parameter says in what form it wants its value:
 | `Tensor` | a lazy tensor |
 | `Dims`, `Dim` | values read on the host, as symbolic sizes |
 | `Ints`, `int`, `float`, `bool` | values read on the host, with a guard on each |
-| `Subgraph` | a graph attribute, as a function from its inputs to its outputs |
-| `Read` | a function that reads any tensor on the host, as sizes or numbers |
+| `Lazy` | anything: a tensor, a sequence, or None for an empty optional |
+| `Subgraph` | a graph attribute |
+
+Other annotations ask the walk for a service:
+
+| Annotation | Gets |
+|---|---|
 | `OutputCount` | how many outputs the node has |
+| `Read` | `read(x)`: the elements of a tensor on the host, as sizes or numbers |
+| `Defer` | `defer(procedure, *values)`: the results of a Procedure, which runs in every call |
+| `OnHost` | `on_host(function, *tensors)`: the same for a function of NumPy arrays |
+| `Draw` | `draw(seed)`: two uint64 from which to make this call's random numbers |
+| `Inline` | `inline(graph)`: a Subgraph |
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.tensor import Tensor, as_tensor, constant
+from cuonnx.ir.values import Lazy, Stored
+
+
+class Subgraph(Protocol):
+    declared: Sequence[tuple[DType, Sequence[object]]]  # the type and shape of each output
+
+    def __call__(self, *inputs: Lazy) -> list[Lazy]:
+        """Walk it here and now."""
+
+    def detached(self) -> tuple[Hashable, list[Lazy]]:
+        """A body for `Machine.run`, and the outer values that it takes after its own inputs."""
+
 
 Dims: TypeAlias = Sequence[Dim]
 Ints: TypeAlias = Sequence[int]
-Subgraph: TypeAlias = Callable[..., list[Tensor]]
-Read: TypeAlias = Callable[[Tensor], list[Any]]
 OutputCount: TypeAlias = int
+Read: TypeAlias = Callable[[Tensor], list[Any]]
+Defer: TypeAlias = Callable[..., list[Lazy]]
+OnHost: TypeAlias = Callable[..., list[Tensor]]
+Draw: TypeAlias = Callable[[float | None], Tensor]
+Inline: TypeAlias = Callable[[Any], Subgraph]
 
 MICROSOFT = "com.microsoft"
 
@@ -53,34 +79,34 @@ class Operator:
         }
 
     def __call__(
-        self,
-        inputs: Sequence[Tensor | None],
-        attributes: Mapping[str, Any],
-        read: Read,
-        outputs: int,
-    ) -> list[Tensor]:
-        supplied = {"Read": read, "OutputCount": outputs}
-        extras = {name: supplied[kind] for name, kind in self._kinds.items() if kind in supplied}
+        self, inputs: Sequence[Lazy], attributes: Mapping[str, Any], services: Mapping[str, Any]
+    ) -> list[Lazy]:
+        extras = {name: services[kind] for name, kind in self._kinds.items() if kind in services}
         try:
             bound = self._signature.bind(*inputs, **attributes, **extras)
         except TypeError as error:
             raise InvalidGraph(str(error)) from None
         for name, value in bound.arguments.items():
-            parameter = self._signature.parameters[name]
+            parameter, kind = self._signature.parameters[name], self._kinds[name]
+            if kind == "Lazy":
+                continue
+            given = value if isinstance(value, tuple) else [value]
+            if kind == "Tensor" and any(isinstance(x, list | Stored) for x in given):
+                raise InvalidGraph(f"its input {name!r} is a sequence, not a tensor")
             if value is None and parameter.default is parameter.empty:
                 raise InvalidGraph(f"its input {name!r} is missing")
             if value is None:
                 bound.arguments[name] = parameter.default
             elif not isinstance(value, tuple):
-                bound.arguments[name] = _convert(name, value, self._kinds[name], inputs, read)
+                bound.arguments[name] = _convert(name, value, kind, inputs, services["Read"])
         results = self._function(*bound.args, **bound.kwargs)
         return [results] if isinstance(results, Tensor) else list(results)
 
 
-def _convert(name: str, value: Any, kind: str, inputs: Sequence[Tensor | None], read: Read) -> Any:
+def _convert(name: str, value: Any, kind: str, inputs: Sequence[Lazy], read: Read) -> Any:
     if kind == "Tensor" and isinstance(value, np.ndarray):
         return constant(value)
-    if kind == "Tensor" and isinstance(value, float) and inputs[0]:
+    if kind == "Tensor" and isinstance(value, float) and isinstance(inputs[0], Tensor):
         return as_tensor(value, inputs[0].dtype)
     if kind == "Tensor" or not isinstance(value, Tensor):
         return value

@@ -31,7 +31,7 @@ class Arena:
             self.address, self.size = self._memory.ptr, size
 
     def write_sizes(self, sizes: tuple[int, ...]) -> None:
-        if sizes != self._sizes and sizes:
+        if sizes != self._sizes:
             self._sizes = None
-            self._transfers.upload(self.address, np.array(sizes, np.int64))
+            self._transfers.upload(self.address, np.array(sizes or [0], np.int64))
             self._sizes = sizes

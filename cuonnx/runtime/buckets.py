@@ -80,6 +80,7 @@ def _unit(size: Dim) -> Dim:
 
 
 def _round_up(value: int, steps_in_octave: int, least_step: int) -> int:
+    value = max(value, 1)
     octave = 1 << (value.bit_length() - 1)
     step = max(octave // steps_in_octave, min(octave, 1 << (least_step.bit_length() - 1)))
     return -(-value // step) * step

@@ -11,6 +11,7 @@ import numpy as np
 
 from cuonnx.compiler import compile_plan
 from cuonnx.compiler.stages import Stage
+from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.sizes import compile_function
 from cuonnx.ir.tensor import Tensor
@@ -20,6 +21,7 @@ from cuonnx.runtime import tuning
 from cuonnx.runtime.arena import Arena
 from cuonnx.runtime.buckets import Buckets, Key
 from cuonnx.runtime.device import Device, Launch, aligned
+from cuonnx.runtime.faults import Faults
 from cuonnx.runtime.launching import Launcher, Place
 from cuonnx.runtime.transfers import Transfers
 from cuonnx.runtime.weights import Weights
@@ -38,6 +40,15 @@ class Gpu:
         self.arena = Arena(device, self.transfers)
         self.weights = Weights(device, self.transfers)
         self.tuner = tuning.Tuner(device, enabled=tunes)
+        self.unchecked: dict[Faults, None] = {}  # of the stages that may still be running
+
+    def finish(self) -> None:
+        """Wait for the stages that have been launched, and raise the first of their faults."""
+        if self.unchecked:
+            self.transfers.finish()
+            unchecked, self.unchecked = self.unchecked, {}
+            if messages := [message for faults in unchecked if (message := faults.take())]:
+                raise InvalidArgument(messages[0])
 
 
 @dataclass
@@ -57,7 +68,7 @@ class CompiledStage:
         self._gpu = gpu
         self._launcher = Launcher(plan, gpu.device)
         self._weights = gpu.weights.prepare(plan, self._launcher)
-        self._sizes_bytes = aligned(8 * symbol_count)
+        self._sizes_bytes = aligned(8 * max(symbol_count, 1))
         self._outputs = [
             (key, x.base, x.dtype) for key, x in zip(stage.keys, plan.outputs, strict=True)
         ]
@@ -92,27 +103,31 @@ class CompiledStage:
         to_host: Container[int],
         warm_up: bool,
     ) -> dict[int, Array]:
-        """`warm_up` asks for the tuning and the capture that would otherwise wait to be earned."""
+        """It waits for the GPU only if a result goes `to_host`.
+
+        `warm_up` asks for the tuning and the capture that would otherwise wait to be earned.
+        """
         gpu = self._gpu
         device, transfers = gpu.device, gpu.transfers
         bucket = self._bucket(self._rounding.key(sizes), self._favourite(sizes, warm_up))
         addresses = bucket.place.addresses
         gpu.arena.write_sizes(sizes)
-        for key, x in self.plan.inputs.items():
-            transfers.upload(addresses[x], values[key])
+        transfers.upload_all([(addresses[x], values[key]) for key, x in self.plan.inputs.items()])
+        gpu.unchecked[self._launcher.faults] = None
         self._launch(bucket, warm_up)
 
-        results = {}
+        results, waits = {}, False
         for (key, x, dtype), shape in zip(self._outputs, self._shapes(*sizes), strict=True):
             if 0 in shape:
                 results[key] = (np.empty if key in to_host else device.empty)(shape, dtype)
             elif key in to_host:
-                results[key] = transfers.download(addresses[x], shape, dtype)
+                results[key], waits = transfers.download(addresses[x], shape, dtype), True
             else:
-                results[key] = array = device.empty(shape, dtype)
-                device.copy(device.address(array), addresses[x], array.nbytes)
-        transfers.finish()
-        self._launcher.faults.check()
+                results[key] = transfers.duplicate(addresses[x], shape, dtype)
+        if waits:
+            gpu.finish()
+        else:
+            transfers.flush()
         return results
 
     def _favourite(self, sizes: Key, warm_up: bool) -> Key | None:

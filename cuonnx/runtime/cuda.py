@@ -86,6 +86,9 @@ class CudaDevice:
     def owns(self, array: object) -> bool:
         return isinstance(array, cupy.ndarray)
 
+    def is_dense_here(self, array: Array) -> bool:
+        return bool(array.flags.c_contiguous and array.data.device_id == self._index)
+
     def address(self, array: Array) -> int:
         address: int = array.data.ptr
         return address
@@ -125,6 +128,17 @@ class CudaDevice:
         def launch(stream: int, _pointed_at: object = buffer) -> None:
             config.hStream = stream
             _checked(driver.cuLaunchKernelEx(config, function, table, 0))
+
+        return launch
+
+    def launcher(self, function: Any, threads: int) -> Callable[[int, bytes], None]:
+        table = (ctypes.c_char_p * 1)()
+        address = ctypes.addressof(table)
+
+        def launch(blocks: int, argument: bytes) -> None:
+            table[0] = argument
+            grid = (blocks, 1, 1, threads, 1, 1)
+            _checked(driver.cuLaunchKernel(function, *grid, 0, self.stream, address, 0))
 
         return launch
 

@@ -74,6 +74,9 @@ class Device(Protocol):
 
     def owns(self, array: object) -> bool: ...
 
+    def is_dense_here(self, array: Array) -> bool:
+        """Whether an array that it owns is contiguous, and on this very GPU."""
+
     def address(self, array: Array) -> int: ...
 
     def to_host(self, array: Array) -> Array: ...
@@ -84,6 +87,9 @@ class Device(Protocol):
     def bind(
         self, function: Any, geometry: Geometry, shared: int, arguments: Sequence[int | bytes]
     ) -> Launch: ...
+
+    def launcher(self, function: Any, threads: int) -> Callable[[int, bytes], None]:
+        """Launches a function of one parameter on `stream`, given the blocks and that argument."""
 
     def tensor_map(self, boxes: Boxes) -> bytes:
         """The TensorMap of hopper.cuh."""

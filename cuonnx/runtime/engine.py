@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import logging
+import secrets
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from cuonnx.compiler import stages
 from cuonnx.compiler.stages import Stage, Tier
-from cuonnx.errors import Fail
+from cuonnx.errors import Fail, InvalidGraph
 from cuonnx.frontend.model import Graph
-from cuonnx.frontend.walk import as_sizes, walk
-from cuonnx.ir.dtypes import Array
+from cuonnx.frontend.walk import Body, walk
+from cuonnx.ir.dtypes import FLOATS, ON_GPU, UINT64, Array
 from cuonnx.ir.evaluator import Constants
-from cuonnx.ir.program import Segment
-from cuonnx.ir.sizes import compile_function
+from cuonnx.ir.program import ENTROPY, Bits, Place, Segment
+from cuonnx.ir.tensor import Tensor
+from cuonnx.ir.values import Stored, Value
+from cuonnx.runtime.call import Branch, Call, Part, Tree
 from cuonnx.runtime.compiled import CompiledStage, Gpu
 from cuonnx.runtime.device import Device
 from cuonnx.runtime.evaluated import EvaluatedStage
 
 _MOST_BRANCHES = 64  # from one point of a Program; the oldest is dropped
+_IDLE = contextlib.nullcontext()
 _log = logging.getLogger("cuonnx")
 
 
@@ -35,126 +42,186 @@ class Settings:
     falls_back_to_cpu: bool = True
 
 
-class Branch:
-    """A segment that is ready to run, and those that have followed it so far."""
-
-    def __init__(
-        self, segment: Segment, runners: list[CompiledStage | EvaluatedStage], keys: list[int]
-    ) -> None:
-        self.segment = segment
-        self.runners = runners
-        self.keys = keys  # of its outputs
-        self.holds = compile_function(" and ".join(segment.guards) or "True", segment.symbol_count)
-        self.next: list[Branch] = []
-
-
-class _Call:
-    def __init__(self, feeds: Mapping[str, Array], outputs_on_host: bool, warm_up: bool) -> None:
-        self.values: dict[Any, Array] = dict(feeds)  # by the key of an Input
-        self.sizes = tuple([size for feed in feeds.values() for size in feed.shape])
-        self.reads: list[list[int]] = []
-        self._outputs_on_host, self._warm_up = outputs_on_host, warm_up
-
-    def run(self, branch: Branch) -> list[Array]:
-        segment, keys, values = branch.segment, branch.keys, self.values
-        to_host = keys[:1] if not segment.final else keys if self._outputs_on_host else ()
-        for runner in branch.runners:
-            values.update(runner.run(values, self.sizes, to_host, self._warm_up))
-        results = [values[key] for key in keys]
-        if segment.final:
-            return _distinct(results)
-        self.reads.append(as_sizes(results[0]))
-        self.sizes += tuple(self.reads[-1])
-        values.update(zip(segment.keys, results[1:], strict=True))
-        return results
-
-
-def _distinct(arrays: list[Array]) -> list[Array]:
-    """Each output is an array of its own, even if the graph computes two of them as one."""
-    firsts = {id(array): n for n, array in reversed(list(enumerate(arrays)))}
-    return [array if firsts[id(array)] == n else array.copy() for n, array in enumerate(arrays)]
-
-
 class Engine:
     def __init__(self, graph: Graph, device: Device | None, settings: Settings) -> None:
         self.device = device
         self.gpu = device and Gpu(device, captures=settings.captures, tunes=settings.tunes)
-        self.programs: dict[Hashable, list[Branch]] = {}
+        self.programs: Tree = {}
         self.walks = 0
-        self._graph, self._settings = graph, settings
+        self._model, self._settings = Body(graph), settings
         self._best = Tier.NUMPY if not device else Tier.COMPILED if settings.compiles else Tier.CUPY
         self._constants = {
             Tier.NUMPY: Constants(np),
             Tier.CUPY: Constants(device.xp if device else np),
         }
+        self._entropy = zip(itertools.repeat(secrets.randbits(64)), itertools.count())
         self._lock = threading.Lock()
 
     def run(
-        self, feeds: Mapping[str, Array], outputs: tuple[str, ...], *, warm_up: bool = False
-    ) -> list[Array]:
+        self, feeds: Mapping[str, Value], outputs: tuple[str, ...], *, warm_up: bool = False
+    ) -> list[Value]:
         """`feeds` are valid, and in the order of the graph's inputs."""
-        on_gpu = self.device is not None and any(map(self.device.owns, feeds.values()))
-        call = _Call(feeds, not on_gpu, warm_up)
-        with self._lock:
-            if self.device is None:
-                return self._follow(call, feeds, outputs)
-            with self.device.activate(follow_caller=on_gpu):
-                return self._follow(call, feeds, outputs)
+        on_gpu = self.device is not None and any(map(self._is_on_gpu, feeds.values()))
+        call = Call(outputs_on_host=not on_gpu, warm_up=warm_up)
+        with self._lock, self.device.activate(follow_caller=on_gpu) if self.device else _IDLE:
+            try:
+                places = self.follow(self._model, self.programs, call, feeds, outputs)
+                return self._delivered(call, places, on_gpu)
+            finally:
+                if self.gpu:  # A bad index is the likely cause of any later error.
+                    self.gpu.finish()
 
-    def _follow(
-        self, call: _Call, feeds: Mapping[str, Array], outputs: tuple[str, ...]
-    ) -> list[Array]:
-        signature = (outputs, *[(name, feed.ndim, feed.dtype) for name, feed in feeds.items()])
-        branches = self.programs.setdefault(signature, [])
+    def follow(
+        self, body: Body, tree: Tree, call: Call, feeds: Mapping[str, Value], outputs: Sequence[str]
+    ) -> Sequence[Place]:
+        """Run a Program, and say where the call has its results."""
+        steering = self._steering(feeds) if body.nested else ()
+        branches = tree.setdefault((outputs, call.admit(feeds), steering), [])
         while True:
             for branch in branches:
                 if branch.holds(*call.sizes):
                     break
             else:
-                return self._walk(call, feeds, outputs, branches)
-            results = call.run(branch)
+                return self._walk(body, branches, call, feeds, outputs)
+            branches = self._step(call, branch)
             if branch.segment.final:
-                return results
-            branches = branch.next
+                return branch.segment.results
+
+    def fetch(self, call: Call, place: Place) -> Value:
+        if isinstance(place, int | str):
+            return call.values[place]
+        if isinstance(place, Bits):
+            return self.to_host(call.values[place.key]).view(place.dtype)
+        if isinstance(place, Stored):
+            return call.values[place.key]
+        return place and [self.fetch(call, element) for element in place]
+
+    def to_host(self, array: Array) -> Array:
+        if not (self.gpu and self.gpu.device.owns(array)):
+            return array
+        self.gpu.finish()
+        return self.gpu.device.to_host(array)
+
+    def to_device(self, array: Array) -> Array:
+        return self.device.xp.asarray(array) if self.device and array.dtype in ON_GPU else array
+
+    def _step(self, call: Call, branch: Branch) -> list[Branch]:
+        """Run a branch, and give those that may come next."""
+        segment = branch.segment
+        if segment.draws and ENTROPY not in call.values:
+            call.values[ENTROPY] = np.array(next(self._entropy), UINT64)
+        call.run(branch)
+        if segment.final:
+            return []
+        values = [self.fetch(call, place) for place in segment.results]
+        if not segment.procedure:
+            call.read(self.to_host(*values))
+            return branch.next.setdefault((), [])
+        call.answers.append(made := segment.procedure(_Machine(self, call, branch), *values))
+        results = {segment.result_key(segment.key, n): value for n, value in enumerate(made)}
+        return branch.next.setdefault((call.admit(results), self._steering(results)), [])
 
     def _walk(
         self,
-        call: _Call,
-        feeds: Mapping[str, Array],
-        outputs: Sequence[str],
+        body: Body,
         branches: list[Branch],
-    ) -> list[Array]:
+        call: Call,
+        feeds: Mapping[str, Value],
+        outputs: Sequence[str],
+    ) -> Sequence[Place]:
         """Grow the Program from `branches` on. The segments before that do not run again."""
         self.walks += 1
-        already_read = call.reads[::-1]
+        position = itertools.count()
 
-        def grow(segment: Segment) -> list[Array]:
+        def grow(segment: Segment) -> None:
             nonlocal branches
             branch = self._prepare(segment)
             branches[:] = [branch, *branches[: _MOST_BRANCHES - 1]]
-            branches = branch.next
-            return call.run(branch)
+            branches = self._step(call, branch)
 
-        def read(segment: Segment) -> list[int]:
-            return already_read.pop() if already_read else as_sizes(grow(segment)[0])
+        def answer(segment: Segment) -> Sequence[Value]:
+            if (n := next(position)) == len(call.answers):
+                grow(segment)
+            return call.answers[n]
 
-        return grow(walk(self._graph, feeds, outputs, read))
+        grow(last := walk(body, feeds, outputs, answer, self._steers))
+        return last.results
+
+    def _delivered(self, call: Call, places: Sequence[Place], on_gpu: bool) -> list[Value]:
+        """Each array is the caller's alone, even if the graph computes two of them as one."""
+        seen: set[int] = set()
+
+        def own(value: Value) -> Value:
+            if value is None or isinstance(value, list):
+                return value and [*map(own, value)]
+            memory = id(value if value.dtype in ON_GPU or value.base is None else value.base)
+            if memory in seen:
+                return value.copy()
+            seen.add(memory)
+            return value
+
+        move = self.to_device if on_gpu else self.to_host
+        return [
+            [move(array).copy() for array in call.values[place.key]]
+            if isinstance(place, Stored)
+            else own(self.fetch(call, place))
+            for place in places
+        ]
+
+    def _is_on_gpu(self, value: Value) -> bool:
+        assert self.device
+        return self.device.owns(value) or (
+            type(value) is list and any(map(self.device.owns, value))
+        )
+
+    def _steers(self, value: Value) -> bool:
+        """Whether it is a counter or a condition that the host can follow without the GPU."""
+        is_single = isinstance(value, np.ndarray) and value.size == 1 and value.dtype not in FLOATS
+        return is_single and not (self.device and self.device.owns(value))
+
+    def _steering(self, values: Mapping[Any, Value]) -> tuple[bool, ...]:
+        return tuple(map(self._steers, values.values()))
 
     def _prepare(self, segment: Segment) -> Branch:
-        parts, keys = stages.split(segment.outputs, Tier.NUMPY if segment.on_host else self._best)
-        return Branch(segment, [self._runner(stage, segment.symbol_count) for stage in parts], keys)
+        def part(work: Mapping[int, Tensor], best: Tier) -> Part:
+            pieces, keys = stages.split([*work.values()], best)
+            runners = [self._runner(stage, segment.symbol_count) for stage in pieces]
+            return Part(runners, dict(zip(work, keys, strict=True)))
+
+        if segment.fallback and self.device:
+            self._report(segment.fallback, Tier.NUMPY)
+        kinds = ((segment.host_work, Tier.NUMPY), (segment.work, self._best))
+        return Branch(segment, [part(work, best) for work, best in kinds if work])
 
     def _runner(self, stage: Stage, symbol_count: int) -> CompiledStage | EvaluatedStage:
         for reason in stage.reasons:
-            if stage.tier == Tier.NUMPY and not self._settings.falls_back_to_cpu:
-                raise Fail(f"{reason}, and falling back to the CPU is disabled")
-            level = logging.WARNING if stage.tier == Tier.NUMPY else logging.INFO
-            _log.log(
-                level,
-                "%s, so it runs on %s",
-                reason,
-                "NumPy" if stage.tier == Tier.NUMPY else "CuPy",
-            )
+            self._report(reason, stage.tier)
         if self.gpu and stage.tier == Tier.COMPILED:
             return CompiledStage(stage, symbol_count, self.gpu)
         return EvaluatedStage(stage, symbol_count, self._constants[stage.tier], self.device)
+
+    def _report(self, reason: str, tier: Tier) -> None:
+        if tier != Tier.NUMPY:
+            _log.info("%s, so it runs on CuPy", reason)
+        elif self._settings.falls_back_to_cpu:
+            _log.warning("%s, so it runs on NumPy", reason)
+        else:
+            raise Fail(f"{reason}, and falling back to the CPU is disabled")
+
+
+class _Machine:
+    """See `ir.values.Machine`."""
+
+    def __init__(self, engine: Engine, call: Call, branch: Branch) -> None:
+        self._engine, self._warm_up, self._trees = engine, call.warm_up, branch.bodies
+        self.xp: ModuleType = engine.device.xp if engine.device else np
+        self.to_host, self.to_device = engine.to_host, engine.to_device
+
+    def run(self, body: Body, values: Sequence[Value]) -> list[Value]:
+        if len(values) != len(body.inputs):
+            raise InvalidGraph("its body does not take as many inputs as it is given")
+        call = Call(outputs_on_host=False, warm_up=self._warm_up)
+        self._warm_up = False  # Once is enough for all the turns of a loop.
+        feeds, tree = dict(zip(body.inputs, values, strict=True)), self._trees.setdefault(body, {})
+        places = self._engine.follow(body, tree, call, feeds, body.graph.output_names)
+        return [self._engine.fetch(call, place) for place in places]

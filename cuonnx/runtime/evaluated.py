@@ -32,6 +32,8 @@ class EvaluatedStage:
         on_host = self.stage.tier == Tier.NUMPY
         inputs = {key: self._moved(values[key], on_host) for key in self._evaluator.inputs}
         results = zip(self.stage.keys, self._evaluator(inputs, sizes), strict=True)
+        if on_host and not self.stage.reasons:  # It is host work, or there is no GPU.
+            return dict(results)
         return {key: self._moved(array, key in to_host) for key, array in results}
 
     def _moved(self, array: Array, to_host: bool) -> Array:

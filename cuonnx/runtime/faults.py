@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from cuonnx.errors import InvalidArgument
 from cuonnx.ir.primitives import BAD_INDEX
 from cuonnx.ir.tensor import Tensor
 from cuonnx.runtime.device import Device
@@ -24,10 +23,11 @@ class Faults:
         self._clear = self._flags.tobytes()
         self.addresses = {root: self._flags.ctypes.data + 4 * n for n, root in enumerate(roots)}
 
-    def check(self) -> None:
-        """The GPU must have finished."""
-        if self._flags.tobytes() != self._clear:
-            first = int(self._flags.nonzero()[0][0])
-            origin = self._nodes[first][self._flags[first] - 1]
-            self._flags[:] = 0
-            raise InvalidArgument(f"{origin}: {BAD_INDEX}")
+    def take(self) -> str:
+        """The message of the first fault since the last time, if any. The GPU must be idle."""
+        if self._flags.tobytes() == self._clear:
+            return ""
+        first = int(self._flags.nonzero()[0][0])
+        origin = self._nodes[first][self._flags[first] - 1]
+        self._flags[:] = 0
+        return f"{origin}: {BAD_INDEX}"

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 import numpy as np
 
 from cuonnx.ir.dtypes import Array, DType
+from cuonnx.runtime.batch import Batch
 from cuonnx.runtime.device import Device, aligned
 
 _THREADS = 4
@@ -19,6 +21,7 @@ _LEAST_STAGING = 1 << 20
 _MOST_STAGING = 32 << 20
 _LEAST_LENT = 1 << 19  # a smaller output is cheaper to copy than to find a block for
 _MOST_LENT = 256 << 20
+_MOST_BATCHED = 1 << 16  # bytes to or from the host; the copy engine is faster for more
 
 
 class Transfers:
@@ -31,6 +34,23 @@ class Transfers:
         self._staging = np.empty(0, np.uint8)
         self._start = self._used = 0
         self._arrivals: list[tuple[Array, Array]] = []
+        self._batch = Batch(device)
+
+    def upload_all(self, uploads: Iterable[tuple[int, Array]]) -> None:
+        """Like `upload`, but only for what kernels read after they have waited for the last."""
+        device = self._device
+        for address, array in uploads:
+            if not (size := array.nbytes):
+                continue
+            if device.owns(array):
+                if device.is_dense_here(array):
+                    self._batch.add(address, device.address(array), size)
+                    continue
+            elif size <= min(_MOST_BATCHED, _CHUNK):
+                self._batch.add(address, self._staged(array), size)
+                continue
+            self.upload(address, array)
+        self.flush()
 
     def upload(self, address: int, array: Array) -> None:
         """`array` is on the host or the GPU. One on the host may change once this returns."""
@@ -39,9 +59,7 @@ class Transfers:
             dense = array if array.flags.c_contiguous else array.copy(order="C")
             device.copy(address, device.address(dense), dense.nbytes)
         elif array.nbytes <= _CHUNK:
-            at = self._stage(array.nbytes)
-            np.ndarray(array.shape, array.dtype, self._staging, at)[...] = array
-            device.copy(address, self._start + at, array.nbytes)
+            device.copy(address, self._staged(array), array.nbytes)
         else:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             for done in range(0, data.size, _MOST_STAGING):
@@ -52,18 +70,35 @@ class Transfers:
         size = math.prod(shape) * dtype.itemsize
         if size < _LEAST_LENT:
             result, at = np.empty(shape, dtype), self._stage(size)
-            self._device.copy(self._start + at, address, size)
+            copy = self._batch.add if size <= _MOST_BATCHED else self._device.copy
+            copy(self._start + at, address, size)
             self._arrivals.append((result, np.ndarray(shape, dtype, self._staging, at)))
         else:
             result = self._pool.lend(size).view(dtype).reshape(shape)
             self._device.copy(result.ctypes.data, address, size)
         return result
 
+    def duplicate(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        """An array on the GPU that belongs to the caller."""
+        array = self._device.empty(shape, dtype)
+        self._batch.add(self._device.address(array), address, array.nbytes)
+        return array
+
+    def flush(self) -> None:
+        """Start the downloads and duplications that have been held back to go together."""
+        self._batch.launch()
+
     def finish(self) -> None:
+        self._batch.launch()
         self._device.synchronize()
         arrivals, self._arrivals, self._used = self._arrivals, [], 0
         for result, staged in arrivals:
             result[...] = staged
+
+    def _staged(self, array: Array) -> int:
+        at = self._stage(array.nbytes)
+        np.ndarray(array.shape, array.dtype, self._staging, at)[...] = array
+        return self._start + at
 
     def _upload_in_chunks(self, address: int, data: Array) -> None:
         at = self._stage(data.size)

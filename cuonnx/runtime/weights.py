@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cuonnx.compiler.plan import Plan
+from cuonnx.errors import InvalidArgument
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.tensor import Tensor
@@ -69,7 +70,8 @@ class Weights:
                 if last_use[x] is root:
                     scratch.pop(x, None)
         self._transfers.finish()
-        launcher.faults.check()
+        if fault := launcher.faults.take():
+            raise InvalidArgument(fault)
 
     def _upload(self, addresses: dict[Tensor, int]) -> None:
         for x, address in addresses.items():

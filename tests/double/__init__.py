@@ -162,6 +162,9 @@ class CpuDevice:
     def owns(self, array):
         return isinstance(array, DeviceArray)
 
+    def is_dense_here(self, array):
+        return array.flags.c_contiguous
+
     def address(self, array):
         return array.ctypes.data
 
@@ -189,6 +192,11 @@ class CpuDevice:
             assert finished, "some threads never reach a barrier"
 
         return launch
+
+    def launcher(self, function, threads):
+        return lambda blocks, argument: self.bind(function, (blocks, threads, 1, 1), 0, [argument])(
+            0
+        )
 
     def tensor_map(self, boxes):
         dtype, address, rows, columns, pitch, height = boxes

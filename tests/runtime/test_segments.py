@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cuonnx
-from cuonnx.runtime.engine import _Call
-from tests.support import assert_close, normal, open_session, parse, plans, runners, walks
+from cuonnx.runtime.call import Call
+from tests.support import assert_close, normal, open_session, oracle, parse, plans, runners, walks
 
 BRANCHING = parse(
     """g (float[N,8] x) => (float[] y) <float zero = {0.0}> {
@@ -33,8 +33,8 @@ def test_if_follows_a_computed_condition_with_one_walk_a_branch(tier):
 def test_nothing_runs_twice_when_a_later_guard_fails(monkeypatch):
     session = open_session(BRANCHING)
     session.run(None, {"x": np.ones((3, 8), "f")})
-    ran, run = [], _Call.run
-    monkeypatch.setattr(_Call, "run", lambda call, branch: ran.append(branch) or run(call, branch))
+    ran, run = [], Call.run
+    monkeypatch.setattr(Call, "run", lambda call, branch: ran.append(branch) or run(call, branch))
     session.run(None, {"x": -np.ones((3, 8), "f")})
     assert [branch.segment.final for branch in ran] == [False, True]
     assert "".join(map(str, plans(session))).count("Linear") == 1
@@ -97,3 +97,19 @@ def test_a_bad_index_before_a_read_names_its_own_node(tier):
     )
     with pytest.raises(cuonnx.InvalidArgument, match=r"^Gather node 'picked'"):
         open_session(model, tier).run(None, {"x": normal(4), "i": [9]})
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_a_cache_that_may_be_empty_takes_one_program(tier, first):
+    model = """g (float16[B,P,8] past, float[B,8,S] new) => (float[] y, float16[] same) {
+        wide = Cast<to=1>(past)  turned = Transpose<perm=[0,2,1]>(wide)
+        joined = Concat<axis=2>(turned, new)  y = Softmax(joined)  same = Identity(past)
+    }"""
+    session = open_session(model, tier)
+    for length in (first, 0, 1, 40, 0, 0):
+        feeds = {"past": normal((2, length, 8), "f2"), "new": normal((2, 8, 3))}
+        for ours, theirs in zip(
+            *(s.run(None, feeds) for s in (session, oracle(parse(model)))), strict=True
+        ):
+            assert_close(ours, theirs)
+    assert walks(session) == 1

@@ -1,0 +1,145 @@
+"""Cuts the tensors of a walk into segments, wherever the host has to take a turn."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cuonnx.errors import Error
+from cuonnx.ir import graph
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, UINT64, Array
+from cuonnx.ir.expr import Dim
+from cuonnx.ir.folding import is_small, known_array
+from cuonnx.ir.program import ENTROPY, Bits, Place, Segment, freeze
+from cuonnx.ir.sizes import Guards
+from cuonnx.ir.tensor import Tensor, as_tensor, make
+from cuonnx.ir.values import Key, Lazy, Procedure, Stored, Value, tensors_in
+
+# Answers with the results of the segment's procedure, or else with the sizes that it has read.
+Run: TypeAlias = Callable[[Segment], Sequence[Value]]
+
+
+class Recorder:
+    def __init__(self, run: Run, steers: Callable[[Array], bool]) -> None:
+        self.interruption: Error | None = None  # It names its own node, not the present one.
+        self._run, self._steers = run, steers
+        self._guards = Guards()
+        self._keys = itertools.count()
+        self._ready: dict[Tensor, int] = {}  # results of earlier segments, and their keys
+        self._on_host: set[Tensor] = set()  # small integers, among the inputs
+        self._already_read: dict[Tensor, list[Any]] = {}
+        self._draws = 0
+
+    def input(
+        self, key: Key, value: Value, declared: Sequence[object] | None = None, *, fed: bool = False
+    ) -> Lazy:
+        """One Program takes what a caller has `fed`, wherever it lies."""
+        if value is None or isinstance(value, list):
+            return None if value is None else Stored(key)
+        if steers := not fed and self._steers(value):
+            declared = value.shape
+        shape: list[Dim] = []
+        for axis, size in enumerate(value.shape):
+            symbol = self._guards.symbol(size, low=0)
+            shape.append(size if declared and isinstance(declared[axis], int) else symbol)
+        x = make(p.Input(key), [], tuple(shape), value.dtype)
+        # Floats are left to the GPU, where the same sum may round another way.
+        if value.dtype not in FLOATS if fed else steers:
+            self._on_host.add(x)
+        return x
+
+    def draw(self, seed: float | None) -> Tensor:
+        """Two words that tell one node's random numbers in one call from all others."""
+        self._draws += 1
+        entropy = make(p.Input(ENTROPY), [], (2,), UINT64)
+        if seed is None:
+            return entropy + self._draws * as_tensor(2**32, UINT64)
+        is_count = make(p.Iota(), [], (2,), INT64).cast(UINT64)
+        return entropy * is_count + (1 - is_count) * int(np.float64(seed).view(UINT64))
+
+    def read(self, x: Tensor, live: Callable[[], list[Tensor]]) -> list[Any]:
+        """The elements of `x` on the host: floats, or integers that may be symbolic."""
+        if x.size == 0:
+            return []
+        if isinstance(x.op, p.Constant | p.Sizes):
+            return list(known_array(x).ravel().tolist())
+        if x not in self._already_read:
+            int(x.size)  # How many symbols there are must not differ between calls.
+            values = [self._guards.symbol(size) for size in self._ask(self._cut([x], live()))]
+            self._already_read[x] = values
+            if x.dtype in FLOATS:
+                self._already_read[x] = np.array([*map(int, values)], INT64).view(FLOAT64).tolist()
+        return self._already_read[x]
+
+    def defer(
+        self, procedure: Procedure, values: Sequence[Lazy], live: list[Tensor], why: str
+    ) -> list[Lazy]:
+        key = next(self._keys)
+        results = self._ask(self._cut(values, live, procedure=procedure, key=key, fallback=why))
+        return [self.input(Segment.result_key(key, n), value) for n, value in enumerate(results)]
+
+    def finish(self, values: Sequence[Lazy], *, copies: bool) -> Segment:
+        """`copies` asks for new arrays, all made in the best tier."""
+        return self._cut(values, [], copies=copies, final=True)
+
+    def _ask(self, segment: Segment) -> Sequence[Value]:
+        try:
+            return self._run(segment)
+        except Error as error:
+            self.interruption = error
+            raise
+
+    def _cut(
+        self, values: Sequence[Lazy], live: list[Tensor], *, copies: bool = False, **end: Any
+    ) -> Segment:
+        keys: dict[Tensor, Key] = {}
+        work: dict[Tensor, int] = {}
+        host_work: dict[Tensor, int] = {}
+        for x in dict.fromkeys(tensors_in(values)):
+            if not copies and (x in self._ready or isinstance(x.op, p.Input)):
+                keys[x] = x.op.key if isinstance(x.op, p.Input) else self._ready[x]
+            else:
+                on_host = not copies and self._is_host_work(x, is_read=not end)
+                keys[x] = (host_work if on_host else work)[x] = next(self._keys)
+        kept = {x: next(self._keys) for x in self._needed_later([*work], live)}
+
+        def place(value: Lazy) -> Place:
+            if isinstance(value, Tensor):
+                return Bits(keys[value], value.dtype) if value.dtype in NARROW else keys[value]
+            return [*map(place, value)] if isinstance(value, list) else value
+
+        def frozen(part: dict[Tensor, int]) -> dict[int, Tensor]:
+            return dict(zip(part.values(), freeze([*part], self._ready), strict=True))
+
+        parts = frozen(host_work), frozen(kept | work)
+        self._ready.update((x, work.get(x, key)) for x, key in kept.items())
+        guards, count = self._guards.take(), self._guards.count
+        return Segment(guards, count, *parts, [*map(place, values)], self._draws > 0, **end)
+
+    def _is_host_work(self, x: Tensor, *, is_read: bool) -> bool:
+        """Whether `x` is wanted on the host, and comes from sizes and small integers there."""
+        if is_read and isinstance(x.base.op, p.Input):
+            return True
+        if not is_read and (x.dtype in FLOATS or not is_small(x.shape)):
+            return False
+        behind = graph.ordered([x], stop=lambda t: t.static or t in self._ready)
+        sources = {x, *(arg for t in behind for arg in t.args)}
+        return self._ready.keys().isdisjoint(sources) and all(
+            is_small(t.shape) and (t in self._on_host or not isinstance(t.op, p.Input))
+            for t in behind
+        )
+
+    def _needed_later(self, outputs: Sequence[Tensor], live: list[Tensor]) -> list[Tensor]:
+        """What to keep of the work for `outputs`, so that nothing in it is computed twice."""
+        from_data: dict[Tensor, None] = {}
+        for x in graph.ordered(outputs, stop=self._ready.__contains__) if live else ():
+            if any(a in from_data or a in self._ready or isinstance(a.op, p.Input) for a in x.args):
+                from_data[x] = None
+        done = {x for x in from_data if not isinstance(x.op, p.View)}
+        pending = graph.ordered(live if done else (), stop=lambda x: x in done or x in self._ready)
+        wanted = {*live, *(arg for x in pending for arg in x.args)}
+        return [x for x in from_data if x in done and x in wanted]

@@ -1,0 +1,130 @@
+"""Sequences. One that the walk has put together costs nothing; any other is a list in the call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.dtypes import INT64
+from cuonnx.ir.functions import concat
+from cuonnx.ir.tensor import Tensor, as_tensor
+from cuonnx.ir.values import Lazy, Machine, Stored, Value
+from cuonnx.ops.control import joined
+from cuonnx.ops.registry import Defer, Read, Subgraph, op
+from cuonnx.ops.shapes import checked_shape
+
+
+@op(since=11)
+def SequenceEmpty(*, dtype: int = 1) -> list[Lazy]:
+    return [[]]
+
+
+@op(since=11)
+def SequenceConstruct(*tensors: Tensor) -> list[Lazy]:
+    return [list(tensors)]
+
+
+@op(since=11)
+def SequenceLength(sequence: Lazy, *, defer: Defer) -> list[Lazy]:
+    if isinstance(_checked(sequence), Stored):
+        return defer(lambda machine, arrays: [np.array(len(arrays), INT64)], sequence)
+    assert isinstance(sequence, list)
+    return [as_tensor(len(sequence), INT64)]
+
+
+@op(since=11)
+def SequenceAt(sequence: Lazy, position: Tensor, *, defer: Defer) -> list[Lazy]:
+    return _at(lambda elements, at: elements[_place(at, elements)], sequence, position, defer)
+
+
+@op(since=11)
+def SequenceInsert(
+    sequence: Lazy, x: Tensor, position: Tensor | None = None, *, defer: Defer
+) -> list[Lazy]:
+    def insert(elements: list[Any], at: int | None, new: Any) -> list[Any]:
+        at = len(elements) if at in (None, len(elements)) else _place(at, elements)
+        return [*elements[:at], new, *elements[at:]]
+
+    return _at(insert, sequence, position, defer, x)
+
+
+@op(since=11)
+def SequenceErase(sequence: Lazy, position: Tensor | None = None, *, defer: Defer) -> list[Lazy]:
+    def erase(elements: list[Any], at: int | None) -> list[Any]:
+        at = _place(at, elements)
+        return elements[:at] + elements[at + 1 :]
+
+    return _at(erase, sequence, position, defer)
+
+
+@op(since=11)
+def SplitToSequence(
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1, read: Read
+) -> list[Lazy]:
+    axis = x.axis(axis)
+    total, lengths = x.shape[axis], checked_shape(read(split) if split else [1])
+    if not split or split.rank == 0:
+        (each,) = lengths
+        rest = total % each
+        lengths = (each,) * int(total // each) + (rest,) * (rest != 0)
+    if sum(lengths) != total:
+        raise InvalidArgument(f"cannot split {total} into parts of {list(lengths)}")
+    starts = accumulate(lengths, initial=0)
+    parts = [x.slice(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+    return [parts if split or keepdims else [part.squeeze(axis) for part in parts]]
+
+
+@op(since=11)
+def ConcatFromSequence(sequence: Lazy, *, axis: int, new_axis: int = 0, defer: Defer) -> list[Lazy]:
+    def join(machine: Machine, arrays: Value) -> list[Value]:
+        if not arrays:
+            raise InvalidArgument("the sequence is empty")
+        return [joined(machine, "stack" if new_axis else "concatenate", arrays, axis)]
+
+    if isinstance(sequence, list) and sequence:
+        return [concat([x.unsqueeze(axis) if new_axis else x for x in sequence], axis)]
+    return defer(join, _checked(sequence))
+
+
+@op(since=17)
+def SequenceMap(sequence: Lazy, *others: Lazy, body: Subgraph, defer: Defer) -> list[Lazy]:
+    program, outer = body.detached()
+    inputs, outputs = 1 + len(others), len(body.declared)
+
+    def each(machine: Machine, *values: Value) -> list[Value]:
+        columns = [x if isinstance(x, list) else [x] * len(values[0]) for x in values[:inputs]]
+        rows = [machine.run(program, row + values[inputs:]) for row in zip(*columns, strict=True)]
+        return [[row[n] for row in rows] for n in range(outputs)]
+
+    return defer(each, _checked(sequence), *others, *outer)
+
+
+def _at(
+    function: Callable[..., Any], sequence: Lazy, position: Tensor | None, defer: Defer, *x: Tensor
+) -> list[Lazy]:
+    """`function(elements, position, *x)`: now, on tensors, if it can be, and else on arrays."""
+
+    def later(machine: Machine, arrays: Value, at: Value, *x: Value) -> list[Value]:
+        return [function(arrays, at if at is None else machine.to_host(at).item(), *x)]
+
+    if isinstance(sequence, list) and (not position or position.scalar is not None):
+        return [function(sequence, position and position.scalar, *x)]
+    return defer(later, _checked(sequence), position, *x)
+
+
+def _place(position: int | None, elements: list[Any]) -> int:
+    """Without a position, the last."""
+    position = -1 if position is None else position
+    if not -len(elements) <= position < len(elements):
+        raise InvalidArgument(f"a sequence of {len(elements)} has no position {position}")
+    return position % len(elements)
+
+
+def _checked(sequence: Lazy) -> Lazy:
+    if not isinstance(sequence, list | Stored):
+        raise InvalidGraph("its first input is not a sequence")
+    return sequence

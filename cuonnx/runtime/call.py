@@ -1,0 +1,78 @@
+"""One call's way through a Program: its values and sizes, and the branches that it follows."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, UINT8, Array
+from cuonnx.ir.program import Segment
+from cuonnx.ir.sizes import compile_function
+from cuonnx.ir.values import Value
+from cuonnx.runtime.compiled import CompiledStage
+from cuonnx.runtime.evaluated import EvaluatedStage
+
+# Branches, by the signature of the values that have just come in.
+Tree: TypeAlias = dict[Hashable, list["Branch"]]
+
+
+class Part(NamedTuple):
+    """The stages that do the work, or the host work, of a segment."""
+
+    runners: Sequence[CompiledStage | EvaluatedStage]
+    keys: Mapping[int, int]  # for each key of the segment, that of the stages
+
+
+class Branch:
+    """A segment that is ready to run, and those that have followed it so far."""
+
+    def __init__(self, segment: Segment, parts: Sequence[Part]) -> None:
+        self.segment, self.parts = segment, parts
+        self.runners = [runner for part in parts for runner in part.runners]
+        self.holds = compile_function(" and ".join(segment.guards) or "True", segment.symbol_count)
+        self.next: Tree = {}
+        self.bodies: dict[Hashable, Tree] = {}  # the Programs that its procedure runs
+
+
+class Call:
+    def __init__(self, *, outputs_on_host: bool, warm_up: bool) -> None:
+        self.values: dict[Any, Value] = {}
+        self.sizes: tuple[int, ...] = ()
+        self.answers: list[Sequence[Value]] = []  # what a walk would have been told so far
+        self.warm_up = warm_up
+        self._outputs_on_host = outputs_on_host
+
+    def admit(self, values: Mapping[Any, Value]) -> tuple[Hashable, ...]:
+        """Take in inputs, and give their signature: all that a walk sees of them but sizes."""
+        self.values.update(values)
+        signature: list[Hashable] = [*values]
+        sizes: list[int] = []
+        for key, value in values.items():
+            if value is None or isinstance(value, list):
+                signature.append(value is None)
+                continue
+            sizes += (shape := value.shape)
+            signature += len(shape), (dtype := value.dtype)
+            if dtype in NARROW:
+                self.values[key] = value.view(UINT8)
+        self.sizes += tuple(sizes)
+        return tuple(signature)
+
+    def read(self, array: Array) -> None:
+        """Its elements become further sizes. Floats go by their bits."""
+        values = array.astype(FLOAT64).view(INT64) if array.dtype in FLOATS else array
+        self.answers.append(sizes := tuple(map(int, values.ravel().tolist())))
+        self.sizes += sizes
+
+    def run(self, branch: Branch) -> None:
+        segment, values = branch.segment, self.values
+        to_host: Container[int]
+        for runners, keys in branch.parts:
+            if segment.final or segment.procedure:
+                to_host = keys.values() if segment.final and self._outputs_on_host else ()
+            else:
+                to_host = [own for key, own in keys.items() if key in segment.results]
+            for runner in runners:
+                values.update(runner.run(values, self.sizes, to_host, self.warm_up))
+            for key, own in keys.items():
+                values[key] = values[own]
