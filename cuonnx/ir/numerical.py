@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from cuonnx.ir.dtypes import Array
+from cuonnx.ir.dtypes import FLOAT64, Array
 from cuonnx.ir.primitives import Call, Extents
 
 
@@ -19,7 +19,8 @@ class Fourier(Call):
     onesided: bool
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        x = xp.ascontiguousarray(args[0])
+        # NumPy goes forward in float64 unasked. So faint frequencies are the same in every tier.
+        x = xp.ascontiguousarray(args[0], None if self.inverse else FLOAT64)
         signal = (x.view(np.result_type(x.dtype, np.complex64)) if x.shape[-1] == 2 else x)[..., 0]
         if self.inverse and self.onesided:
             return xp.fft.irfft(signal, shape[-2])[..., None]

@@ -104,3 +104,21 @@ def test_erf_saturates_exactly(tier):
     session = open_session("g (float[N] x) => (float[N] y) { y = Gelu(x) }", tier)
     (y,) = session.run(None, {"x": np.float32([-1e6, -30, 30, np.inf])})
     assert y.tolist() == [0, 0, 30, np.inf]
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint16", "int64"])
+def test_bits_are_flipped_and_shifted_out(kind, tier):
+    nodes = """flipped = BitwiseNot(x) left = BitShift<direction="LEFT">(flipped, n)
+        right = BitShift<direction="RIGHT">(flipped, n) y = BitwiseXor(left, right)"""
+    session = open_session(f"g ({kind}[N] x, {kind}[N] n) => ({kind}[] y) {{ {nodes} }}", tier)
+    x, counts = [5, 100, 77, 1], [0, 3, np.iinfo(kind).bits - 1, 100]
+    flipped = (~np.array(x, kind)).tolist()
+    bits = [((a << n) ^ (a >> n)) % 2**64 for a, n in zip(flipped, counts, strict=True)]
+    assert_close(session.run(None, {"x": x, "n": counts})[0], np.array(bits, "u8").astype(kind))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_a_vector_of_any_magnitude_is_normalised(scale, tier):
+    session = open_session("g (float[N,2] x) => (float[] y) { y = LpNormalization(x) }", tier)
+    x = np.array([[3, -4], [0, 0]], "f4") * np.float32(scale)
+    assert_close(session.run(None, {"x": x})[0], [[0.6, -0.8], [0, 0]])

@@ -111,3 +111,9 @@ def test_products_of_slices_read_the_right_rows(tier):
         expected = [x[:, 0] @ w, x[:, 1:] @ w, x[..., 1:9] @ v]
         for result, wanted in zip(session.run(None, {"x": x}), expected, strict=True):
             assert_close(result, wanted)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (2, 3, 4, 4), (2, 0, 0), (0, 3, 3)])
+def test_determinants_are_numpys(shape, tier):
+    session, x = open_session("g (float[] x) => (float[] y) { y = Det(x) }", tier), normal(shape)
+    assert_close(session.run(None, {"x": x})[0], np.linalg.det(x.astype("f8")))

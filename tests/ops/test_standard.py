@@ -1,71 +1,63 @@
-"""The node tests that come with ONNX, for the operators that exist so far."""
+"""The node tests that come with ONNX, and the schemas of its operators."""
 
-import functools
-import warnings
+import json
 
-import numpy as np
-import onnx
 import pytest
 
-import cuonnx
-from cuonnx.ops import registry
-from tests.support import assert_close, open_session, oracle
-
-# onnx 1.23 and 1.24 expect different results of these, so onnxruntime decides.
-DISPUTED = {
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_maxunpool_export_with_output_shape",
-    "test_resize_downsample_scales_cubic_align_corners",
-    "test_resize_downsample_scales_linear_align_corners",
-}
-WITHOUT_CASES = {"GlobalLpPool", "MaxRoiPool"}  # in onnx 1.23; test_images.py has some
+from tests.standard import cases, check, known_failures, operator_of, page
+from tests.support import HAS_GPU
 
 
-@functools.cache
-def cases_by_operator():
-    from onnx.backend.test.loader import load_model_tests
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = load_model_tests(kind="node")
+def by_operator():
     found = {}
-    for case in cases:
-        if len(case.model.graph.node) == 1:
-            found.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    for case in cases().values():
+        found.setdefault(operator_of(case), []).append(case)
     return found
 
 
-def as_array(value):
-    return (
-        onnx.numpy_helper.to_array(value)
-        if isinstance(value, onnx.TensorProto)
-        else np.asarray(value)
-    )
+CASES = by_operator()
 
 
-def check(case, tier):
-    session = open_session(case.model, tier)
-    for inputs, outputs in case.data_sets:
-        feeds = {d.name: as_array(x) for d, x in zip(case.model.graph.input, inputs, strict=True)}
-        outputs = oracle(case.model).run(None, feeds) if case.name in DISPUTED else outputs
-        for actual, expected in zip(session.run(None, feeds), map(as_array, outputs), strict=True):
-            assert actual.dtype == expected.dtype, case.name
-            # The expected values of these types were rounded at every step, and ours only once.
-            coarse = {"float16": 2e-3, "bfloat16": 2**-6}.get(actual.dtype.name, 0)
-            assert_close(
-                actual, expected, max(case.rtol, coarse), atol=case.atol, message=case.name
-            )
-
-
-@pytest.mark.parametrize("tier", ["numpy", "compiled"])
-@pytest.mark.parametrize("operator", registry.names())
-def test_the_standards_own_cases_pass_or_are_refused(operator, tier):
-    cases, passed = cases_by_operator().get(operator, []), 0
-    # Compiling takes time, so that tier gets a spread of the cases.
-    for case in cases if tier == "numpy" else cases[:: max(1, -(-len(cases) // 2))]:
+def assert_only_the_known_fail(chosen, tier, known):
+    surprises = []
+    for case in chosen:
+        if operator_of(case) == "ImageDecoder":
+            pytest.importorskip("PIL")
         try:
             check(case, tier)
-            passed += 1
-        except cuonnx.Unsupported:
-            continue
-    assert passed or (not cases and operator in WITHOUT_CASES)
+        except Exception as error:
+            if case.name not in known:
+                surprises.append(f"{case.name}: {error!r}")
+        else:
+            if case.name in known:
+                surprises.append(f"{case.name} passes, so failures.toml must not list it")
+    assert not surprises, "\n".join(surprises)
+
+
+@pytest.mark.parametrize("operator", sorted(CASES))
+def test_the_standards_cases_pass_on_numpy(operator):
+    assert_only_the_known_fail(CASES[operator], "numpy", known_failures("numpy"))
+
+
+@pytest.mark.parametrize("operator", sorted(CASES))
+def test_the_standards_cases_pass_compiled(operator):
+    chosen, known = CASES[operator], known_failures("gpu")
+    if not HAS_GPU:  # The double is slow, so it gets one case of each operator.
+        plain = [case for case in chosen if "_expanded" not in case.name]
+        chosen, known = [plain[len(plain) // 2]], known_failures("numpy")
+    assert_only_the_known_fail(chosen, "compiled", known)
+
+
+@pytest.mark.parametrize("place", ["numpy", "gpu"])
+def test_the_known_failures_exist_and_are_few(place):
+    assert known_failures(place).keys() <= cases().keys()
+    assert len(known_failures(place)) <= 0.02 * len(cases())
+
+
+def test_the_page_of_operators_is_up_to_date():
+    assert page.PAGE.read_text() == page.text(), "run `python -m tests.standard`"
+
+
+def test_the_recorded_failures_are_the_known_ones():
+    for key, run in json.loads(page.RESULTS.read_text()).items():
+        assert run["failed"] == sorted(known_failures(*key.split())), key

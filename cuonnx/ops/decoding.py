@@ -1,0 +1,38 @@
+"""ImageDecoder, on the CPU, through Pillow."""
+
+from __future__ import annotations
+
+import importlib
+import io
+
+import numpy as np
+
+from cuonnx.errors import InvalidArgument, Unsupported
+from cuonnx.ir.dtypes import UINT8, Array
+from cuonnx.ir.tensor import Tensor
+from cuonnx.ops.registry import OnHost, one_of, op
+
+# Those of the standard. Pillow hands some others to outside programs.
+_FORMATS = ["BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"]
+
+
+@op()
+def ImageDecoder(encoded: Tensor, *, pixel_format: str = "RGB", on_host: OnHost) -> list[Tensor]:
+    one_of("pixel_format", pixel_format, ["RGB", "BGR", "Grayscale"])
+    if encoded.rank != 1 or encoded.dtype != UINT8:
+        raise InvalidArgument("it takes a vector of bytes")
+    try:
+        pillow = importlib.import_module("PIL.Image")
+    except ImportError:
+        raise Unsupported("it needs Pillow: pip install pillow") from None
+    mode = "L" if pixel_format == "Grayscale" else "RGB"
+
+    def decode(stream: Array) -> list[Array]:
+        try:
+            with pillow.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
+                pixels = np.atleast_3d(image.convert(mode))
+        except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError):
+            pixels = np.zeros((0, 0, len(mode)), UINT8)  # The standard asks for this.
+        return [np.array(pixels[..., ::-1] if pixel_format == "BGR" else pixels)]
+
+    return on_host(decode, encoded)

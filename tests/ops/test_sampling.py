@@ -1,0 +1,92 @@
+"""Operators that read or write images at computed places."""
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import cuonnx
+from tests.support import assert_close, attributes, normal, open_session, oracle, parse, walks
+
+
+def roi_align(opset=16, **options):
+    node = f"y = RoiAlign{attributes({'output_height': 2, 'output_width': 3} | options)}(x, r, b)"
+    return parse(
+        f"g (float[N,3,H,W] x, float[R,4] r, int64[R] b) => (float[] y) {{ {node} }}", opset
+    )
+
+
+def regions(count, shape):
+    rng = np.random.default_rng(count)
+    corners = rng.uniform(-4, 12, (count, 2))
+    boxes = np.hstack([corners, corners + rng.uniform(0, 14, (count, 2))]).astype("f4")
+    boxes[:1, 2:] = boxes[:1, :2]
+    return {"x": normal(shape), "r": boxes, "b": rng.integers(0, shape[0], count)}
+
+
+@pytest.mark.parametrize(
+    ("opset", "options"),
+    [
+        (16, {"spatial_scale": 0.75}),
+        (16, {"sampling_ratio": 2}),
+        (16, {"mode": "max", "coordinate_transformation_mode": "output_half_pixel"}),
+        (10, {}),
+    ],
+)
+def test_aligned_regions_are_onnxruntimes(opset, options, tier):
+    model = roi_align(opset, **options)
+    session = open_session(model, tier)
+    for feeds in (regions(7, (2, 3, 9, 11)), regions(4, (3, 3, 14, 8))):
+        assert_close(session.run(None, feeds)[0], oracle(model).run(None, feeds)[0])
+    assert walks(session) == 1
+    assert session.run(None, regions(0, (2, 3, 9, 11)))[0].shape == (0, 3, 2, 3)
+
+
+def test_a_region_of_no_image_is_refused(tier):
+    feeds = regions(4, (2, 3, 9, 11)) | {"b": np.array([0, 1, 2, 0])}
+    with pytest.raises(cuonnx.InvalidArgument, match="out of range"):
+        open_session(roi_align(sampling_ratio=2), tier).run(None, feeds)
+
+
+def test_a_deformable_convolution_has_groups_of_both_kinds(tier):
+    options = {
+        "group": 2,
+        "offset_group": 3,
+        "strides": [2, 1],
+        "dilations": [1, 2],
+        "pads": [1] * 4,
+    }
+    node = f"y = DeformConv{attributes(options)}(x, w, offset, b, mask)"
+    text = f"g (float[N,6,H,W] x, float[] offset, float[] mask) => (float[] y) {{ {node} }}"
+    model = parse(text, w=normal((4, 3, 3, 2)), b=normal(4))
+    session = open_session(model, tier)
+    for batch, height, width in [(2, 5, 4), (1, 7, 3)]:
+        outputs = ((height + 1) // 2, width)
+        feeds = {
+            "x": normal((batch, 6, height, width)),
+            "offset": normal((batch, 36, *outputs), seed=1, scale=2),
+            "mask": normal((batch, 18, *outputs), seed=2),
+        }
+        assert_close(session.run(None, feeds)[0], ReferenceEvaluator(model).run(None, feeds)[0])
+    assert walks(session) == 1
+
+
+def test_a_deformable_convolution_by_whole_steps_is_a_shifted_plain_one(tier):
+    nodes = "y = DeformConv<pads=[0,0,0,0,0,0]>(x, w, offset) z = Conv<pads=[0,0,1,0,0,0]>(x, w)"
+    offset = np.zeros((1, 8, 3, 2, 3, 4), "f4")
+    offset[:, :, 2] = -1
+    weights = {"w": normal((3, 2, 2, 2, 2)), "offset": offset.reshape(1, 24, 2, 3, 4)}
+    model = parse(f"g (float[] x) => (float[] y, float[] z) {{ {nodes} }}", **weights)
+    y, z = open_session(model, tier).run(None, {"x": normal((1, 2, 3, 4, 5))})
+    assert_close(y, z[..., :4])
+
+
+def test_overlapping_blocks_add_up_at_any_image_size(tier):
+    node = "y = Col2Im<strides=[2,1], dilations=[1,2], pads=[1,0,2,1]>(x, image, block)"
+    text = f"g (float[N,12,L] x, int64[2] image) => (float[] y) {{ {node} }}"
+    model = parse(text, block=np.array([3, 2]))
+    session = open_session(model, tier)
+    for height, width in [(6, 5), (9, 7)]:
+        blocks = (height // 2 + 1) * (width - 1)
+        feeds = {"x": normal((2, 12, blocks)), "image": np.array([height, width])}
+        assert_close(session.run(None, feeds)[0], oracle(model).run(None, feeds)[0])
+    assert walks(session) == 1

@@ -1,0 +1,101 @@
+"""docs/operators.md, from the registry and the recorded results, whichever onnx is installed."""
+
+import json
+from pathlib import Path
+
+from cuonnx.ops import registry
+from tests.standard import known_failures
+
+RESULTS = Path(__file__).with_name("results.json")
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+
+_TEMPLATE = """\
+# Operators
+
+`python -m tests.standard numpy gpu` runs the node tests that come with ONNX and writes this page.
+
+{summary}
+
+Each test has its own tolerance, except that float16 is allowed a relative error of 0.002 and
+bfloat16 one of 1/64: the expected values were rounded at every step, and cuonnx rounds once.
+"No CPU fallback" counts the tests that pass with `session.disable_cpu_ep_fallback` set.
+
+## The standard's operators
+
+The default domain is served from opset 7 on. An operator marked "body" runs as the function that
+the standard gives for it, and is fused like any other part of the graph. The columns count the
+tests that pass, including those of an operator's expanded form.
+
+{operators}
+
+## com.microsoft
+
+ONNX has no tests for these. `tests/ops` checks them.
+
+{microsoft}
+
+## Tests that fail
+
+{failures}
+"""
+
+
+def text():
+    results = json.loads(RESULTS.read_text())
+    runs = {tuple(key.split()): results[key] for key in sorted(results, reverse=True)}
+    return _TEMPLATE.format(
+        summary=_summary(runs),
+        operators=_operators(runs),
+        microsoft=", ".join(registry.names(registry.MICROSOFT)) + ".",
+        failures=_failures(runs),
+    )
+
+
+def _summary(runs):
+    rows = []
+    for (place, version), run in runs.items():
+        tests, *passes = map(sum, zip(*run["counts"].values(), strict=True))
+        passed, alone = (f"{count} ({count / tests:.1%})" for count in passes)
+        rows.append([run["device"], version, tests, passed, alone if place == "gpu" else ""])
+    return _table(["Runs on", "onnx", "Tests", "Pass", "No CPU fallback"], rows)
+
+
+def _operators(runs):
+    newest = {}
+    for place, version in runs:
+        newest.setdefault(place, version)
+    columns = {}
+    for place, version in newest.items():
+        counts = runs[place, version]["counts"]
+        columns[f"{'NumPy' if place == 'numpy' else 'GPU'}, onnx {version}"] = counts, 1
+        if place == "gpu":
+            columns["No CPU fallback"] = counts, 2
+    kinds = {name: "missing" for run in runs.values() for name in run["counts"]}
+    kinds |= {name: "body" for run in runs.values() for name in run["bodies"]}
+    for domain in {name.rpartition(".")[0] for name in kinds}:
+        kinds |= {f"{domain}.{name}".lstrip("."): "own" for name in registry.names(domain)}
+    rows = [
+        [
+            name,
+            kind,
+            *(f"{c[name][n]}/{c[name][0]}" if name in c else "" for c, n in columns.values()),
+        ]
+        for name, kind in sorted(kinds.items())
+    ]
+    return _table(["Operator", "Definition", *columns], rows)
+
+
+def _failures(runs):
+    groups = {}
+    for (place, version), run in runs.items():
+        for name in run["failed"]:
+            reason = known_failures(place, version).get(name, "Not explained yet.")
+            names, places = groups.setdefault(reason, ({}, {}))
+            names[f"`{name}`"] = places[f"{run['device']}, onnx {version}"] = None
+    rows = [[", ".join(names), "; ".join(places), why] for why, (names, places) in groups.items()]
+    return _table(["Tests", "Where", "Why"], rows) if rows else "None."
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
