@@ -41,7 +41,7 @@ def StringConcat(x: Tensor, y: Tensor) -> Tensor:
 
 
 @op()
-def RegexFullMatch(x: Tensor, *, pattern: str) -> Tensor:
+def RegexFullMatch(x: Tensor, *, pattern: str = "") -> Tensor:
     try:
         compiled = re.compile(_RE2_SYNTAX.sub(_in_python, pattern), re.ASCII)
     except (re.error, KeyError) as error:
