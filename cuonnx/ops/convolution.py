@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, computed
+from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, STRING, computed
 from cuonnx.ir.expr import Dim, Shape, ceil_divide, product
 from cuonnx.ir.functions import (
     channels_first,
@@ -161,6 +161,8 @@ def Col2Im(
     strides: Ints = (),
 ) -> Tensor:
     """Each pixel adds up the taps that land on it, so that no two threads write to one place."""
+    if x.dtype == STRING:
+        raise InvalidArgument("strings cannot be added up")
     image, rank = checked_shape(image_shape), len(image_shape)
     windows, blocks, _ = place(
         image, unplaced(block_shape, strides, dilations, rank), "NOTSET", pads

@@ -10,6 +10,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, NARROW, DType
 from cuonnx.ir.functions import isnan, maximum, minimum, where
+from cuonnx.ir.narrow import widened, width
 from cuonnx.ir.tensor import Tensor, apply, broadcast_shapes, full
 from cuonnx.ops.registry import one_of, op
 
@@ -106,13 +107,13 @@ def Where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @op()
 def IsNaN(x: Tensor) -> Tensor:
-    return isnan(x)
+    return isnan(widened(x))
 
 
 @op()
 def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     infinities = [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
-    return reduce(Tensor.__or__, map(x.equals, infinities), full(x.shape, False, BOOL))
+    return reduce(Tensor.__or__, map(widened(x).equals, infinities), full(x.shape, False, BOOL))
 
 
 @op()
@@ -137,8 +138,7 @@ def BitCast(x: Tensor, *, to: int) -> Tensor:
 
 
 def _bits(dtype: DType) -> int:
-    """The name of a narrow type has its width as the first digit."""
-    return int(next(filter(str.isdigit, dtype.name))) if dtype in NARROW else 8 * dtype.itemsize
+    return width(dtype) if dtype in NARROW else 8 * dtype.itemsize
 
 
 def _check_integers(x: Tensor) -> None:

@@ -122,3 +122,11 @@ def test_a_vector_of_any_magnitude_is_normalised(scale, tier):
     session = open_session("g (float[N,2] x) => (float[] y) { y = LpNormalization(x) }", tier)
     x = np.array([[3, -4], [0, 0]], "f4") * np.float32(scale)
     assert_close(session.run(None, {"x": x})[0], [[0.6, -0.8], [0, 0]])
+
+
+def test_a_float8_may_be_nan_or_infinite(tier):
+    nodes = "x = BitCast<to=19>(bits) nan = IsNaN(x) inf = IsInf<detect_negative=0>(x)"
+    session = open_session(f"g (uint8[N] bits) => (bool[] nan, bool[] inf) {{ {nodes} }}", tier)
+    nan, inf = session.run(None, {"bits": np.arange(256, dtype="u1")})
+    assert np.flatnonzero(nan).tolist() == [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]
+    assert np.flatnonzero(inf).tolist() == [0x7C]
