@@ -1,11 +1,12 @@
-"""The node tests that come with ONNX, and the schemas of its operators."""
+"""The node tests that come with ONNX."""
 
+import dataclasses
 import json
 
 import pytest
 
 from tests.standard import cases, check, known_failures, operator_of, page
-from tests.support import HAS_GPU
+from tests.support import HAS_GPU, oracle
 
 
 def by_operator():
@@ -46,6 +47,24 @@ def test_the_standards_cases_pass_compiled(operator):
         plain = [case for case in chosen if "_expanded" not in case.name]
         chosen, known = [plain[len(plain) // 2]], known_failures("numpy")
     assert_only_the_known_fail(chosen, "compiled", known)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        "test_maxunpool_export_with_output_shape",
+        "test_resize_downsample_scales_cubic_align_corners",
+        "test_resize_downsample_scales_linear_align_corners",
+    ],
+)
+def test_where_versions_of_onnx_disagree_onnxruntime_decides(name, tier):
+    case = cases()[name]
+    ((inputs, _),) = case.data_sets
+    feeds = {d.name: x for d, x in zip(case.model.graph.input, inputs, strict=True)}
+    check(
+        dataclasses.replace(case, data_sets=[(inputs, oracle(case.model).run(None, feeds))]), tier
+    )
 
 
 @pytest.mark.parametrize("place", ["numpy", "gpu"])

@@ -50,7 +50,8 @@ def check(case, tier, *, fallback=True):
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = open_session(case.model, tier, options=options)
     names = [declared.name for declared in session.get_inputs()]
-    for inputs, outputs in case.data_sets:
+    # A GPU launches, captures, then replays. And no random operator is right thrice by luck.
+    for inputs, outputs in [*case.data_sets] * 3:
         results = session.run(None, dict(zip(names, map(_value, inputs), strict=True)))
         _compare(results, _value(outputs), case)
 
