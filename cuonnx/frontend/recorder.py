@@ -31,7 +31,9 @@ class Recorder:
         self._keys = itertools.count()
         self._ready: dict[Tensor, int] = {}  # results of earlier segments, and their keys
         self._on_host: set[Tensor] = set()  # small integers, among the inputs
-        self._already_read: dict[Tensor, list[Any]] = {}
+        self._numbering = graph.Numbering()
+        self._numbers: dict[Tensor, int] = {}
+        self._already_read: dict[int, list[Any]] = {}  # by number, as exporters repeat themselves
         self._draws = 0
 
     def input(
@@ -67,13 +69,13 @@ class Recorder:
             return []
         if isinstance(x.op, p.Constant | p.Sizes):
             return list(known_array(x).ravel().tolist())
-        if x not in self._already_read:
+        if (number := self._numbering.extend(self._numbers, [x])[x]) not in self._already_read:
             int(x.size)  # How many symbols there are must not differ between calls.
             values = [self._guards.symbol(size) for size in self._ask(self._cut([x], live()))]
-            self._already_read[x] = values
             if x.dtype in FLOATS:
-                self._already_read[x] = np.array([*map(int, values)], INT64).view(FLOAT64).tolist()
-        return self._already_read[x]
+                values = np.array([*map(int, values)], INT64).view(FLOAT64).tolist()
+            self._already_read[number] = values
+        return self._already_read[number]
 
     def defer(
         self, procedure: Procedure, values: Sequence[Lazy], live: list[Tensor], why: str
@@ -105,7 +107,7 @@ class Recorder:
             else:
                 on_host = not copies and self._is_host_work(x, is_read=not end)
                 keys[x] = (host_work if on_host else work)[x] = next(self._keys)
-        kept = {x: next(self._keys) for x in self._needed_later([*work], live)}
+        kept = {x: next(self._keys) for x in self._needed_later([*work], live, is_read=not end)}
 
         def place(value: Lazy) -> Place:
             if isinstance(value, Tensor):
@@ -133,7 +135,9 @@ class Recorder:
             for t in behind
         )
 
-    def _needed_later(self, outputs: Sequence[Tensor], live: list[Tensor]) -> list[Tensor]:
+    def _needed_later(
+        self, outputs: Sequence[Tensor], live: list[Tensor], *, is_read: bool
+    ) -> list[Tensor]:
         """What to keep of the work for `outputs`, so that nothing in it is computed twice."""
         from_data: dict[Tensor, None] = {}
         for x in graph.ordered(outputs, stop=self._ready.__contains__) if live else ():
@@ -142,4 +146,7 @@ class Recorder:
         done = {x for x in from_data if not isinstance(x.op, p.View)}
         pending = graph.ordered(live if done else (), stop=lambda x: x in done or x in self._ready)
         wanted = {*live, *(arg for x in pending for arg in x.args)}
+        # The node that reads is not done yet, and may want its own Calls again.
+        reading = {x.origin for x in outputs if is_read}
+        wanted.update(x for x in done if isinstance(x.op, p.Call) and x.origin in reading)
         return [x for x in from_data if x in done and x in wanted]

@@ -166,6 +166,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     shape = (*batch, rows, columns)
     if inner == 0:
         return full(shape, 0, a.dtype)
+    if is_one(inner):  # Rotary angles are spelled so, and the tensor cores would round them.
+        return a * b
     if b.rank == 2 or (b.static and all(map(is_one, b.shape[:-2]))):
         rows = product(a.shape[:-1])
         flat = [a.reshaped((rows, inner)), b.reshaped((inner, columns))]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
+from cuonnx.ir.sizes import plain
 from cuonnx.ir.tensor import Tensor
 
 Uses: TypeAlias = Counter[Tensor]
@@ -65,17 +66,20 @@ def rewrite(outputs: Sequence[Tensor], rule: Rule) -> list[Tensor]:
 
 
 class Numbering:
-    """Numbers static tensors so that those computed alike agree, across a model's Programs."""
+    """Numbers tensors so that those computed alike agree."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
 
     def of(self, outputs: Iterable[Tensor]) -> dict[Tensor, int]:
-        numbers: dict[Tensor, int] = {}
-        for x in ordered(outputs):
-            if x.static:
-                key = (x.op, x.shape, x.dtype, *(numbers[arg] for arg in x.args))
-                numbers[x] = self._numbers.setdefault(key, len(self._numbers))
+        """For static `outputs`, the numbers agree across a model's Programs."""
+        return self.extend({}, outputs)
+
+    def extend(self, numbers: dict[Tensor, int], outputs: Iterable[Tensor]) -> dict[Tensor, int]:
+        for x in ordered(outputs, stop=numbers.__contains__):
+            form = x.op.with_sizes(plain), tuple(map(plain, x.shape)), x.dtype
+            key = (*form, *(numbers[arg] for arg in x.args))
+            numbers[x] = self._numbers.setdefault(key, len(self._numbers))
         return numbers
 
 

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
+import os
+import pickle
+import subprocess
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
-from typing import Any
 
 from cuonnx.errors import Fail
 from cuonnx.kernels import cache
+from cuonnx.kernels import nvrtc_worker as worker
 
 # Without contraction, `x * c` has one value wherever it is used. A softmax depends on that.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
+_LEAST_SHARE = 10  # sources that are worth the start of a process
+_MOST_PROCESSES = 6
 
 
 @functools.cache
@@ -26,52 +34,39 @@ def headers() -> dict[str, str]:
 
 def compile_all(sources: Sequence[str], architecture: int) -> list[bytes]:
     """A cubin for each source: from the disk cache, or else compiled, side by side."""
-    from cuda.bindings import nvrtc
-
-    options: tuple[str, ...] = (
-        *_OPTIONS,
-        f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}",
-    )
-    version = tuple(_checked(nvrtc.nvrtcVersion()))
-    if version >= (12, 4):  # Less to parse, and parsing is the part that threads cannot share.
-        options += ("--minimal",)
-    setting = repr((version, options, headers()))
-
-    def cubin(source: str) -> bytes:
-        code = cache.load(setting + source)
-        if code is None:
-            cache.store(setting + source, code := _compile(source, options))
-        return code
-
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(cubin, sources))
-
-
-def _compile(source: str, options: Sequence[str]) -> bytes:
-    from cuda.bindings import nvrtc
-
-    names, texts = (
-        [name.encode() for name in headers()],
-        [text.encode() for text in headers().values()],
-    )
-    (program,) = _checked(
-        nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
-    )
+    options = [*_OPTIONS, f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}"]
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise Fail(f"NVRTC could not compile a kernel:\n{log.decode()}\n{source}")
-        code = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, code))
-        return bytes(code)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        if (version := worker.version()) >= (12, 4):
+            options.append("--minimal")  # There is less to parse.
+        setting = repr((version, options, _digest_of_headers()))
+        cubins = {source: cache.load(setting + source) or b"" for source in sources}
+        missing = [source for source, cubin in cubins.items() if not cubin]
+        # NVRTC parses one source at a time in a process, and that is half of its work.
+        count = min(len(missing) // _LEAST_SHARE, (os.cpu_count() or 1) // 2, _MOST_PROCESSES) or 1
+        shares = [missing[n::count] for n in range(count)]
+        with ThreadPoolExecutor(count) as pool:
+            others = pool.map(lambda share: _in_a_process(share, version, options), shares[1:])
+            own = worker.compile_in_threads(shares[0], headers(), options)
+            for share, results in zip(shares, [own, *others], strict=True):
+                cubins.update(zip(share, results, strict=True))
+    except RuntimeError as error:
+        raise Fail(str(error)) from None
+    for source in missing:
+        cache.store(setting + source, cubins[source])
+    return [cubins[source] for source in sources]
 
 
-def _checked(answer: Sequence[Any]) -> Sequence[Any]:
-    status, *values = answer
-    if status:
-        raise Fail(f"NVRTC failed: {status.name}")
-    return values
+def _in_a_process(sources: Sequence[str], version: object, options: Sequence[str]) -> list[bytes]:
+    """If that fails, this process does the work, and so reports any fault of the sources."""
+    job = pickle.dumps((sys.path, version, sources, headers(), options))
+    with contextlib.suppress(OSError, subprocess.CalledProcessError, pickle.UnpicklingError):
+        if sys.executable and not hasattr(sys, "frozen"):
+            command = [sys.executable, "-P", worker.__file__]
+            done = subprocess.run(command, input=job, capture_output=True, check=True)
+            return list(pickle.loads(done.stdout))
+    return worker.compile_in_threads(sources, headers(), options)
+
+
+@functools.cache
+def _digest_of_headers() -> str:
+    return hashlib.sha256(repr(headers()).encode()).hexdigest()

@@ -9,6 +9,8 @@ import numpy as np
 from cuonnx.runtime.device import Device, Memory
 from cuonnx.runtime.transfers import Transfers
 
+_LEAST_REGROWN = 64 << 20  # Each move costs every graph, so sizes that grow get room at once.
+
 
 class Arena:
     """It begins with the sizes of the present call, which is where kernels read them."""
@@ -23,7 +25,7 @@ class Arena:
 
     def reserve(self, size: int) -> None:
         if size > self.size:
-            size = max(size, 2 * self.size)
+            size = max(size, 2 * self.size, _LEAST_REGROWN * (self.size > 0))
             self._transfers.finish()
             self._memory, self._sizes, self.size = None, None, 0
             self.generation += 1

@@ -33,10 +33,10 @@ struct Fiber {
 
 struct Barrier { unsigned arrived, generation; int all = 1, result; };
 
-Fiber fibers[1024];
+Fiber fibers[4096];
 ucontext_t scheduler;
-Barrier cluster_barrier, block_barriers[8], warp_barriers[64];
-alignas(1024) char mailboxes[64][2][32 * 32], shared[8][227 << 10];
+Barrier cluster_barrier, block_barriers[8], warp_barriers[128];
+alignas(1024) char mailboxes[128][2][32 * 32], shared[8][227 << 10];
 unsigned current, block_size, thread_count, shared_size;  // the threads are those of one cluster
 bool progress;
 void (*body)(void**);

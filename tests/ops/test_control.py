@@ -65,7 +65,8 @@ def test_a_bad_index_in_a_loop_names_its_node_and_spoils_no_later_call(tier):
 
 def test_nested_loops_follow_data_and_carry_a_growing_tensor(tier):
     model = parse("""g (float[N] x, float goal) => (float[M] y) <int64 two = {2}, bool yes = {1}> {
-        y = Loop("", yes, x) <body = outer (int64 i, bool c, float[A] a) => (bool more, float[B] b) {
+        y = Loop("", yes, x) <body = outer (int64 i, bool c, float[A] a)
+            => (bool more, float[B] b) {
             doubled = Loop(two, yes, a) <body = inner (int64 j, bool d, float[C] u)
                 => (bool same, float[D] v) { same = Identity(d)  v = Concat<axis=0>(u, x) }>
             b = Abs(doubled)  total = ReduceSum<keepdims=0>(b)  more = Less(total, goal)
@@ -78,7 +79,8 @@ def test_nested_loops_follow_data_and_carry_a_growing_tensor(tier):
 
 
 def test_scan_takes_axes_directions_and_outer_values(tier):
-    model = parse("""g (float[3] h, float[3,T] a, float[T,3] b, float k) => (float[3] s, float[] y) {
+    model = parse("""g (float[3] h, float[3,T] a, float[T,3] b, float k)
+        => (float[3] s, float[] y) {
         s, y = Scan<num_scan_inputs=2, scan_input_axes=[-1, 0], scan_input_directions=[1, 0],
             scan_output_axes=[1], scan_output_directions=[1],
             body = f (float[3] p, float[3] u, float[3] v) => (float[3] q, float[3] r) {
@@ -131,7 +133,8 @@ def test_a_sequence_that_the_walk_knows_is_no_work_at_all():
 
 
 def test_fed_sequences_and_optionals_come_back_as_new_arrays(tier):
-    model = """g (seq(float[]) s, optional(float[]) o) => (seq(float[]) t, bool has, optional(float[]) p) {
+    model = """g (seq(float[]) s, optional(float[]) o)
+        => (seq(float[]) t, bool has, optional(float[]) p) {
         t = Identity(s)  has = OptionalHasElement(o)  p = Identity(o)
     }"""
     session, given = open_session(model, tier), [normal(2), normal((1, 3))]

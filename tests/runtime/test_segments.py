@@ -113,3 +113,18 @@ def test_a_cache_that_may_be_empty_takes_one_program(tier, first):
         ):
             assert_close(ours, theirs)
     assert walks(session) == 1
+
+
+def test_one_mask_is_counted_once_however_often_the_graph_spells_it():
+    model = """g (float[N] x) => (int64[1,A] a, int64[1,B] b) <float zero = {0.0}> {
+        p = Greater(x, zero)  a = NonZero(p)  q = Less(zero, x)  b = NonZero(q)
+    }"""
+    session = open_session(model)
+    assert [y.tolist() for y in session.run(None, {"x": [1, -1, 2]})] == [[[0, 2]]] * 2
+    assert len(plans(session)) == 2
+
+
+def test_a_node_that_waits_for_a_count_does_not_sort_again():
+    session = open_session("g (float[N] x) => (float[M] y) { y = Unique(x) }")
+    assert session.run(None, {"x": [3, 1, 3]})[0].tolist() == [1, 3]
+    assert "".join(map(str, plans(session))).count("Sort") == 1

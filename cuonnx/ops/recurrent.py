@@ -1,0 +1,255 @@
+"""LSTM, GRU and RNN. Each gives the formulas of its cell; `_recur` does all the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import INT64, computed
+from cuonnx.ir.functions import clamp, concat, gather, iota, matmul, pad, tanh, where
+from cuonnx.ir.recurrence import PADDING, Formula, Phase, Recurrence
+from cuonnx.ir.sizes import is_one
+from cuonnx.ir.tensor import Tensor, full, make
+from cuonnx.ops import activations as a
+from cuonnx.ops.registry import one_of, op
+
+Tensors: TypeAlias = Sequence[Tensor]
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+
+# Each with the defaults of its alpha and beta, if it has them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (a.Relu, ()),
+    "tanh": (tanh, ()),
+    "sigmoid": (a.Sigmoid, ()),
+    "softsign": (a.Softsign, ()),
+    "softplus": (a.Softplus, ()),
+    "leakyrelu": (a.LeakyRelu, (0.01,)),
+    "elu": (a.Elu, (1.0,)),
+    "thresholdedrelu": (a.ThresholdedRelu, (1.0,)),
+    "hardsigmoid": (a.HardSigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: tanh(x * beta) * alpha, (1.0, 1.0)),
+}
+
+
+class _Cell(NamedTuple):
+    activations: Sequence[str]  # the defaults
+    # The gates of each Phase, and its formula, which takes `clip` and the activations first.
+    phases: Sequence[tuple[range, Callable[..., Tensors]]]
+    late_bias: bool = False  # The last gate's recurrent bias is the formula's own value.
+    scratch: int = 0  # states that only last from one phase to the next
+
+
+@op(since=7)
+def RNN(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    **attributes: Any,
+) -> list[Tensor]:
+    def step(clip: Activation, f: Activation, x: Tensors, sums: Tensors, *_: Tensors) -> Tensors:
+        return [f(clip(x[0] + sums[0]))]
+
+    cell = _Cell(["Tanh"], [(range(1), step)])
+    return _recur(cell, x, w, r, bias, lengths, [h], **attributes)
+
+
+@op(since=7)
+def GRU(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> list[Tensor]:
+    def step(clip: Activation, f: Activation, g: Activation, *operands: Tensors) -> Tensors:
+        x, sums, (h,), (late_bias,) = operands
+        update, reset = (f(clip(x[n] + sums[n])) for n in range(2))
+        return [(1 - update) * g(clip(x[2] + reset * (sums[2] + late_bias))) + update * h]
+
+    def gate(clip: Activation, f: Activation, g: Activation, *operands: Tensors) -> Tensors:
+        x, sums, (h, _, _), _ = operands
+        update, reset = (f(clip(x[n] + sums[n])) for n in range(2))
+        return [reset * h, h, update]
+
+    def blend(clip: Activation, f: Activation, g: Activation, *operands: Tensors) -> Tensors:
+        (x,), (sums,), (_, h, update), _ = operands
+        return [(1 - update) * g(clip(x + sums)) + update * h, h, update]
+
+    if linear_before_reset:
+        cell = _Cell(["Sigmoid", "Tanh"], [(range(3), step)], late_bias=True)
+    else:
+        cell = _Cell(["Sigmoid", "Tanh"], [(range(2), gate), (range(2, 3), blend)], scratch=2)
+    return _recur(cell, x, w, r, bias, lengths, [h], **attributes)
+
+
+@op(since=7)
+def LSTM(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> list[Tensor]:
+    def step(
+        clip: Activation, f: Activation, g: Activation, out: Activation, *operands: Tensors
+    ) -> Tensors:
+        x, sums, (_, c), own = operands
+
+        def gate(n: int, c: Tensor) -> Tensor:
+            return f(clip(x[n] + sums[n] + own[n] * c if peepholes else x[n] + sums[n]))
+
+        admit = gate(0, c)
+        c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(clip(x[3] + sums[3]))
+        return [gate(1, c) * out(c), c]
+
+    cell = _Cell(["Sigmoid", "Tanh", "Tanh"], [(range(4), step)])
+    return _recur(cell, x, w, r, bias, lengths, [h, c], peepholes, **attributes)
+
+
+def _recur(
+    cell: _Cell,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    own: Tensor | None = None,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> list[Tensor]:
+    one_of("direction", direction, ["forward", "reverse", "bidirectional"])
+    backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    if layout:
+        x, *initial = (y and y.permute([1, 0, 2]) for y in (x, *initial))  # type: ignore[assignment]
+    (steps, batch, width), dtype = x.shape, computed(x.dtype)
+    count, gates, units = len(backwards), cell.phases[-1][0].stop, int(r.shape[-1])
+    _check(w, (count, gates * units, width))
+    _check(r, (count, gates * units, hidden_size or units))
+
+    inputs = matmul(x, w.reshaped((count * gates * units, width)).transposed)
+    if bias:
+        pair = _check(bias, (count, 2 * gates * units)).reshaped((count, 2, gates, units))
+        early, late = (pair.slice(1, n, 1).squeeze(1) for n in range(2))
+        if cell.late_bias:
+            own, late = late.slice(1, gates - 1, 1), where(iota(gates, 1, 3) < gates - 1, late, 0)
+        inputs += (early + late).reshaped((count * gates * units,))
+    inputs = inputs.cast(dtype, rounds=False).reshaped((steps, batch, count, gates, units))
+    own = own.reshape((count, own.size // (count * units), units)) if own else None
+    own = (own or full((count, 1, units), 0, dtype)).cast(dtype)
+    zeros = full((count, batch, units), 0, dtype)
+    states = [_check(y, zeros.shape).cast(dtype) if y else zeros for y in initial]
+    lengths = lengths and _check(lengths, (batch,)).cast(INT64)
+
+    names = [name.lower() for name in activations or [*cell.activations] * count]
+    functions = _activations(names, activation_alpha, activation_beta)
+    each, formulas = len(cell.activations), []
+    for n in range(count):
+        settings = [lambda y: y if clip is None else clamp(y, -clip, clip)]
+        settings += functions[n * each : (n + 1) * each]
+        formulas.append([(span, partial(step, *settings)) for span, step in cell.phases])
+
+    def in_order(y: Tensor) -> Tensor:
+        """[direction, time, batch, ...], with time turned round in the backward direction."""
+        parts = [y.slice(0, n, 1).squeeze(0) for n in range(count)]
+        parts = [_reversed(z, lengths) if b else z for z, b in zip(parts, backwards, strict=True)]
+        return concat([z.unsqueeze(0) for z in parts], 0)
+
+    start = concat([y.unsqueeze(1) for y in states + [zeros] * cell.scratch], 1)
+    operands = [in_order(inputs.permute([2, 0, 1, 3, 4])), r.cast(dtype), start, own]
+    history = _history(formulas, operands)
+    y = in_order(history.slice(2, 0, 1).squeeze(2))
+    if steps == 0:
+        last = start
+    elif lengths:
+        y = where((iota(steps, 0, 2) < lengths).unsqueeze(-1), y, 0)
+        last = gather(history.permute([0, 2, 1, 3, 4]), [lengths - 1, iota(batch)], 2)
+        last = where((lengths > 0).unsqueeze(-1), last, 0)
+    else:
+        last = history.slice(1, steps - 1, 1).squeeze(1)
+    finals = [last.slice(1, n, 1).squeeze(1) for n in range(len(states))]
+    finals = [z.permute([1, 0, 2]) if layout else z for z in finals]
+    return [z.cast(x.dtype) for z in (y.permute([2, 1, 0, 3] if layout else [1, 0, 2, 3]), *finals)]
+
+
+def _history(
+    formulas: Sequence[Sequence[tuple[range, Callable[..., Tensors]]]], operands: Tensors
+) -> Tensor:
+    """The result of a Recurrence, given the phases of each direction."""
+    inputs, r, start, own = operands
+    count, steps, batch, gates, units = inputs.shape
+    counts = int(start.shape[1]), int(own.shape[1])
+    phases = [
+        tuple(
+            Phase(span, Formula.of(f, (len(span), len(span), *counts), r.dtype)) for span, f in way
+        )
+        for way in formulas
+    ]
+    if len(set(phases)) > 1:
+        ways = [_history([f], [y.slice(0, n, 1) for y in operands]) for n, f in enumerate(formulas)]
+        return concat(ways, 0)
+    if not is_one(steps):
+        padded = (count, gates, units, units + -units % PADDING)
+        args = [inputs, pad(r.reshaped((count, gates, units, units)), [0] * 4, padded), start, own]
+        return make(Recurrence(phases[0]), args, (count, steps, counts[0], batch, units), r.dtype)
+
+    states = _rows(start, 1)
+    for span, formula in formulas[0]:
+        sums = matmul(states[0], r.slice(1, span.start * units, len(span) * units).transposed)
+        now = _rows(inputs.squeeze(1), 2)[span.start : span.stop]
+        products = _rows(sums.reshaped((count, batch, len(span), units)), 2)
+        states = formula(now, products, states, _rows(own.unsqueeze(2), 1))
+    return concat([state.unsqueeze([1, 2]) for state in states], 2)
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """Only those that have an alpha or a beta use one up."""
+    given, functions = {"alpha": iter(alphas), "beta": iter(betas)}, []
+    for name in names:
+        one_of("an activation", name, _ACTIVATIONS)
+        function, defaults = _ACTIVATIONS[name]
+        values = {key: next(given[key], n) for key, n in zip(given, defaults, strict=False)}
+        functions.append(partial(function, **values))
+    return [*functions]
+
+
+def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
+    steps, batch = x.shape[:2]
+    if not lengths:
+        return x.slice(0, steps - 1, steps, -1)
+    time = iota(steps, 0, 2)
+    return gather(x, [where(time < lengths, lengths - 1 - time, time), iota(batch, 1, 2)])
+
+
+def _rows(x: Tensor, axis: int) -> Tensors:
+    return [x.slice(axis, n, 1).squeeze(axis) for n in range(int(x.shape[axis]))]
+
+
+def _check(x: Tensor, shape: Sequence[object]) -> Tensor:
+    if x.shape != tuple(shape):
+        raise InvalidArgument(f"{x} should have the shape {list(shape)}")
+    return x
