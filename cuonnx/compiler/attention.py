@@ -9,7 +9,7 @@ from cuonnx.compiler.calls import Attention, Bias, Mask, Target
 from cuonnx.compiler.matching import either_way, is_private, operands_of, scaled
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import FLOAT32, HALVES, INT64
+from cuonnx.ir.dtypes import FLOAT32, FLOATS, HALVES, INT64
 from cuonnx.ir.expr import Dim, Shape
 from cuonnx.ir.graph import Uses
 from cuonnx.ir.indexing import Index, base_index, broadcast_index, coordinates
@@ -34,8 +34,29 @@ class _Scores:
 def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
     if not isinstance(x.op, p.MatMul) or x.rank > 4:
         return None
-    if target.architecture < 80 or not target.is_coarse(x.dtype):
+    has_kernel = target.architecture >= 80 and target.is_coarse(x.dtype)
+    return (_as_one_call(x, uses) if has_kernel else _by_group(x)) or _outer_product(x)
+
+
+def _outer_product(x: Tensor) -> Tensor | None:
+    """Rotary angles are exported as one. In TF32 they would be radians off at late positions."""
+    a, b = x.args
+    return (a * b).broadcast(x.shape) if a.shape[-1] == 1 and x.dtype == FLOAT32 else None
+
+
+def _by_group(x: Tensor) -> Tensor | None:
+    """A product in which the heads that share keys or values are the rows of one matrix."""
+    if x.rank != 4 or x.dtype not in FLOATS:
         return None
+    a, (repeated, scale) = x.args[0], _unscaled(x.args[1])
+    if (b := _unrepeated(repeated)) is repeated:
+        return None
+    rows = (*b.shape[:2], a.shape[1] // b.shape[1] * a.shape[2])
+    args = [a.reshaped((*rows, a.shape[3])), b]
+    return Tensor(x.op, args, (*rows, x.shape[3]), x.dtype).reshaped(x.shape) * scale
+
+
+def _as_one_call(x: Tensor, uses: Uses) -> Tensor | None:
     weights, v = x.args
     inner: list[Tensor] = []
     weights = _uncast(weights, inner)
