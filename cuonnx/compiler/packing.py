@@ -41,8 +41,8 @@ def keep_packed(x: Tensor) -> Tensor | None:
     if not isinstance(x.op, Codes):
         return None
     bits, count = x.op.bits, 8 // x.op.bits
-    if count == 1:
-        return afresh(x.args[0])
+    if count == 1 or not x.static:
+        return afresh(x.args[0]) if x.static else x.args[0]
     size = -(-int(x.size) // count)
     fields = pad(x.args[0].reshaped((x.size,)), [0], [size * count]).reshaped((size, count))
     packed = fields.slice(1, 0, 1) & (1 << bits) - 1

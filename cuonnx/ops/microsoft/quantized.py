@@ -1,0 +1,188 @@
+"""What onnxruntime's quantiser puts between products: ordinary operators on quantised values."""
+
+from __future__ import annotations
+
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir import functions as f
+from cuonnx.ir.dtypes import UINT8
+from cuonnx.ir.expr import ceil_divide
+from cuonnx.ir.quantized import kept_packed, unpacked
+from cuonnx.ir.tensor import Tensor, as_tensor, full, put
+from cuonnx.ops.activations import LeakyRelu, Sigmoid
+from cuonnx.ops.pooling import AveragePool
+from cuonnx.ops.quantization import DequantizeLinear, QuantizeLinear
+from cuonnx.ops.registry import MICROSOFT, Ints, op
+
+
+@op(domain=MICROSOFT)
+def QLinearAdd(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+) -> Tensor:
+    return _like(a, _real(a, a_scale, a_zero) + _real(b, b_scale, b_zero), y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearMul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+) -> Tensor:
+    return _like(a, _real(a, a_scale, a_zero) * _real(b, b_scale, b_zero), y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearSigmoid(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+) -> Tensor:
+    return _like(x, Sigmoid(_real(x, scale, zero)), y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearLeakyRelu(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Tensor:
+    return _like(x, LeakyRelu(_real(x, scale, zero), alpha=alpha), y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearSoftmax(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Tensor:
+    axes = [axis] if opset >= 13 else range(x.axis(axis), x.rank)
+    return _like(x, f.softmax(_real(x, scale, zero), axes), y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearGlobalAveragePool(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    *,
+    channels_last: int = 0,
+) -> Tensor:
+    space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    return _like(x, _real(x, scale, zero).mean(space), y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearAveragePool(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    y = AveragePool(
+        _real(f.channels_first(x) if channels_last else x, scale, zero),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _like(x, f.channels_last(y) if channels_last else y, y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearConcat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    if not triples or len(triples) % 3:
+        raise InvalidGraph("each piece needs its scale and its zero point")
+    pieces = [_real(*triples[n : n + 3]) for n in range(0, len(triples), 3)]
+    return QuantizeLinear(f.concat(pieces, axis), y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def QLinearWhere(
+    condition: Tensor,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    y = f.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return QuantizeLinear(y, y_scale, y_zero)
+
+
+@op(domain=MICROSOFT)
+def GatherBlockQuantized(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    axis, gather_axis = data.axis(quantize_axis), data.axis(gather_axis)
+    if data.dtype == UINT8 and bits not in (2, 4, 8):
+        raise InvalidGraph(f"bits must be 2, 4 or 8, not {bits}")
+    if scales.rank != data.rank:
+        raise InvalidArgument("the data and its scales must have one rank")
+    if data.dtype == UINT8:
+        data = unpacked(kept_packed(data), bits)
+        middle = full(scales.shape, 1 << bits - 1, UINT8)
+        zeros = unpacked(kept_packed(zeros), bits) if zeros else middle
+        zeros = zeros.slice(zeros.rank - 1, 0, min(scales.shape[-1], zeros.shape[-1]))
+    block_size = block_size or int(data.shape[axis])
+    scales = scales.broadcast(put(data.shape, axis, ceil_divide(data.shape[axis], block_size)))
+    table = DequantizeLinear(data, scales, zeros, axis=axis, block_size=block_size)
+    return f.take(table, indices, gather_axis)
+
+
+def _real(x: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> Tensor:
+    if not (x and scale):
+        raise InvalidGraph("an input or its scale is missing")
+    return DequantizeLinear(x, scale, zero)
+
+
+def _like(x: Tensor, y: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
+    """`y`, quantised to the type of `x`."""
+    if not scale:
+        raise InvalidGraph("the scale of its output is missing")
+    return QuantizeLinear(y, scale, zero or as_tensor(0, x.dtype))
