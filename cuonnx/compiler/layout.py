@@ -14,6 +14,7 @@ from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.expr import Dim, Shape
 from cuonnx.ir.indexing import matching_axes
+from cuonnx.ir.quantized import Pixels
 from cuonnx.ir.sliding import Sliding
 from cuonnx.ir.tensor import Tensor
 
@@ -53,7 +54,8 @@ class _Layout:
 
     def _noted(self, x: Tensor) -> Tensor:
         inherits = not isinstance(x.op, p.Call) and not self._images.isdisjoint(x.args)
-        return self._image(x, range(x.rank)) if inherits or isinstance(x.op, Sliding) else x
+        is_image = inherits or isinstance(x.op, Sliding | Pixels)
+        return self._image(x, range(x.rank)) if is_image else x
 
     def _image(self, inner: Tensor, order: Sequence[int]) -> Tensor:
         """`inner.permute(order)`, such that the two stay apart even if `inner` is a Permute."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, NARROW, UINT8, DType
+from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, NARROW, UINT8, Array, DType
 from cuonnx.ir.functions import clamp, gather, isnan, maximum, minimum, where
 from cuonnx.ir.tensor import Tensor, apply, constant
 
@@ -34,9 +35,7 @@ def widened(x: Tensor) -> Tensor:
     if count < 256:
         bits &= count - 1
     if x.dtype not in NARROW_INTEGERS:
-        with np.errstate(invalid="ignore"):
-            values = np.arange(count, dtype=UINT8).view(x.dtype).astype(FLOAT32)
-        return gather(constant(values), [bits])
+        return gather(constant(_values(x.dtype)), [bits])
     sign = -int(facts(x.dtype).min)
     return (bits.cast(INT8) ^ sign) - sign if sign else bits
 
@@ -52,6 +51,12 @@ def narrowed(x: Tensor, dtype: DType, *, saturate: bool = True, rounding: str = 
     else:
         bits = _float_bits(x.cast(FLOAT32) if x.dtype != FLOAT64 else x, dtype, saturate)
     return bits.cast(UINT8).bitcast(dtype)
+
+
+@functools.cache  # Large constants are only shared if they lie in one place.
+def _values(dtype: DType) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << width(dtype), dtype=UINT8).view(dtype).astype(FLOAT32)
 
 
 def _float_bits(x: Tensor, dtype: DType, saturate: bool) -> Tensor:

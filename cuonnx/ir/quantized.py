@@ -29,6 +29,11 @@ class Codes(p.Map):
 
 
 @dataclass(frozen=True)
+class Pixels(p.Map):
+    """A copy of a channels-last image, which tells the compiler to keep that order."""
+
+
+@dataclass(frozen=True)
 class IntegerMatMul(p.MatMul):
     """The product of bytes, each side signed or not, in 32 bits."""
 

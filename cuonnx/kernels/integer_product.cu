@@ -18,7 +18,7 @@ DEVICE void fetch_slab(Tile<T, Count, BYTES_SLAB>& tile, const Rows<const T>& fr
 }
 
 // A block takes a square of the result, and each of its warps a quarter of that. The matrices of a
-// batch follow one another without gaps.
+// batch follow one another without gaps. It starts to read `b` before it waits for the previous kernel.
 template <int Side, int Stages, class A, class B>
 DEVICE void multiply_bytes(Rows<const A> a, Rows<const B> b, int* result, Index batch) {
     constexpr int QUARTER = Side / 2;
@@ -38,14 +38,16 @@ DEVICE void multiply_bytes(Rows<const A> a, Rows<const B> b, int* result, Index 
     const Rows<int> out{result + which * a.count * b.count, b.count, a.count};
 
     const Index slabs = quotient(a.pitch + BYTES_SLAB - 1, BYTES_SLAB);
-    const auto fetch = [&](Index slab) {
-        if (slab < slabs) {
-            fetch_slab(stages[slab % Stages].a, a, top, slab);
-            fetch_slab(stages[slab % Stages].b, b, left, slab);
-        }
+    const auto fetch_b = [&](Index slab) {
+        if (slab < slabs) fetch_slab(stages[slab % Stages].b, b, left, slab);
+    };
+    const auto fetch_a = [&](Index slab) {
+        if (slab < slabs) fetch_slab(stages[slab % Stages].a, a, top, slab);
         close_copy_group();
     };
-    for (int slab = 0; slab < Stages - 1; ++slab) fetch(slab);
+    for (int slab = 0; slab < Stages - 1; ++slab) fetch_b(slab);
+    wait_for_previous_kernel();
+    for (int slab = 0; slab < Stages - 1; ++slab) fetch_a(slab);
 
     const unsigned lane = threadIdx.x % 32;
     const int own_top = threadIdx.x / 64 * QUARTER, own_left = threadIdx.x / 32 % 2 * QUARTER;
@@ -54,7 +56,8 @@ DEVICE void multiply_bytes(Rows<const A> a, Rows<const B> b, int* result, Index 
     for (Index slab = 0; slab < slabs; ++slab) {
         wait_for_copy_groups<Stages - 2>();
         __syncthreads();  // This slab has arrived, and every warp has finished with the one before.
-        fetch(slab + Stages - 1);
+        fetch_b(slab + Stages - 1);
+        fetch_a(slab + Stages - 1);
         const Stage& stage = stages[slab % Stages];
 #pragma unroll
         for (int step = 0; step < BYTES_SLAB / 32; ++step) {

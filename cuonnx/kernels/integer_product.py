@@ -27,7 +27,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
     arguments = f"(a, b, {scope.pointer(x)}, {spell(batch)});"
     body = [
         *map(rows, "ab", x.args),
-        "wait_for_previous_kernel();",
+        *([] if x.args[1].static else ["wait_for_previous_kernel();"]),
         f"if ({spell(tiles)} > {target.processors}) multiply_bytes<{_SIDE}, {_STAGES}>{arguments}",
         f"else multiply_bytes<{_SIDE // 2}, {_STAGES * 2}>{arguments}",
     ]

@@ -15,30 +15,46 @@ DEVICE unsigned field(const Word* words, unsigned n) {
 }
 
 // A warp takes one row and a few columns, and each lane a run of 16 along the inner axis at a time.
-// `zero` gives the zero point of a column's block.
+// `zero` gives the zero point of a column's block. The first weights are read before the wait for
+// the previous kernel.
 template <int Bits, int Block, int Inner, int Columns, class T, class Zero>
 DEVICE void multiply_packed(
     const T* a, const unsigned char* codes, const T* scales, Zero zero, T* result, Index rows, Index width
 ) {
     constexpr int RUN = 16, LOAD = 16 / sizeof(T);
+    constexpr bool WHOLE = !is_float<decltype(zero(0, 0))>;
     using Codes = Pack<unsigned, RUN * Bits / 32>;
     // The rows come first, so that blocks which run together read the same weights.
     const Index group = quotient(blockIdx.x, rows), row = blockIdx.x - group * rows;
     const Index left = (group * (blockDim.x / 32) + threadIdx.x / 32) * Columns;
     if (left >= width) return;
 
-    float sums[Columns] = {};
-#pragma unroll 2
-    for (int k = threadIdx.x % 32 * RUN; k < Inner; k += 32 * RUN) {
-        Codes runs[Columns];
-        float scale[Columns], point[Columns];
+    struct Run {
+        Codes codes;
+        float scale, point;
+    };
+    Run next[Columns];
+    const auto fetch = [&](int k) {
+        if (k >= Inner) return;
 #pragma unroll
         for (int n = 0; n < Columns; ++n) {
             const Index column = lesser_of<Index>(left + n, width - 1);
-            runs[n] = Codes::load(reinterpret_cast<const unsigned*>(codes + column * (Inner / 8 * Bits) + k / 8 * Bits));
-            scale[n] = scales[column * (Inner / Block) + k / Block];
-            point[n] = zero(column, k / Block);
+            const unsigned char* first = codes + column * (Inner / 8 * Bits) + k / 8 * Bits;
+            next[n].codes = Codes::load(reinterpret_cast<const unsigned*>(first));
+            next[n].scale = scales[column * (Inner / Block) + k / Block];
+            next[n].point = zero(column, k / Block);
         }
+    };
+    fetch(threadIdx.x % 32 * RUN);
+    wait_for_previous_kernel();
+
+    float sums[Columns] = {};
+#pragma unroll 2
+    for (int k = threadIdx.x % 32 * RUN; k < Inner; k += 32 * RUN) {
+        Run runs[Columns];
+#pragma unroll
+        for (int n = 0; n < Columns; ++n) runs[n] = next[n];
+        fetch(k + 32 * RUN);
         float values[RUN];
 #pragma unroll
         for (int first = 0; first < RUN; first += LOAD) {
@@ -51,11 +67,11 @@ DEVICE void multiply_packed(
             float sum = 0;
 #pragma unroll
             for (int i = 0; i < RUN; ++i) {
-                const float raised = __uint_as_float(0x4b000000 | field<Bits>(runs[n].lanes, i));
-                const bool whole = !is_float<decltype(zero(0, 0))>;
-                sum = fmaf(values[i], whole ? raised - (COUNTS_ONES + point[n]) : raised - COUNTS_ONES - point[n], sum);
+                const float raised = __uint_as_float(0x4b000000 | field<Bits>(runs[n].codes.lanes, i));
+                const float point = runs[n].point;
+                sum = fmaf(values[i], WHOLE ? raised - (COUNTS_ONES + point) : raised - COUNTS_ONES - point, sum);
             }
-            sums[n] = fmaf(sum, scale[n], sums[n]);
+            sums[n] = fmaf(sum, runs[n].scale, sums[n]);
         }
     }
 #pragma unroll

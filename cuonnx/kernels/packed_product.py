@@ -27,7 +27,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
         zero = f"field<{bits}>({row}, block)" if y.dtype == UINT8 else f"float(({row})[block])"
     operands = ", ".join(scope.pointer(y.base) for y in (a, codes, scales))
     body = [
-        "wait_for_previous_kernel();",
+        *([] if all(y.static for y in x.args[1:]) else ["wait_for_previous_kernel();"]),
         f"const auto zero = [=](Index column, int block) {{ return {zero}; }};",
         f"multiply_packed<{bits}, {inner // int(scales.shape[1])}, {inner}, {columns}>(",
         f"    {operands}, zero, {scope.pointer(x)}, {scope.index(rows)}, {width});",

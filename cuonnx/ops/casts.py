@@ -7,6 +7,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from cuonnx.errors import Unsupported
 from cuonnx.ir.dtypes import FLOAT64, NARROW, ON_GPU, STRING, DType
 from cuonnx.ir.narrow import narrowed, widened
+from cuonnx.ir.quantized import kept_packed
 from cuonnx.ir.tensor import Tensor
 from cuonnx.ops.registry import one_of, op
 
@@ -30,4 +31,4 @@ def _cast(x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
         return narrowed(x, dtype, saturate=bool(saturate), rounding=round_mode)
     if dtype not in ON_GPU and dtype != STRING:
         raise Unsupported(f"casting to {dtype} is not supported")
-    return widened(x).cast(dtype)
+    return (widened(kept_packed(x)) if x.dtype in NARROW else x).cast(dtype)

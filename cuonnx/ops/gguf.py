@@ -27,9 +27,10 @@ _CODEBOOK_FORMATS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", 
 _UNEVEN_STEPS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 # Both formats with float4 values double those and halve their scales, and have no NaN and no -0.
 _FLOAT4 = np.arange(16, dtype=UINT8).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32) * 2 + 0
-_MX_SCALES = 2.0 ** np.arange(-128, 128)
+_MX_SCALES = (2.0 ** np.arange(-128, 128)).astype(FLOAT32)
 _NV_SCALES = np.tile(np.arange(128, dtype=UINT8).view(ml_dtypes.float8_e4m3fn).astype(FLOAT32), 2)
 _NV_SCALES[[127, 255]] = 0, 480
+_NV_SCALES /= 2
 
 
 @op()
@@ -76,7 +77,7 @@ def _signed(x: Tensor, start: int, count: int) -> Tensor:
 
 
 def _look_up(table: Array, codes: Tensor) -> Tensor:
-    return gather(constant(table.astype(FLOAT32)), [codes])
+    return gather(constant(table.astype(FLOAT32, copy=False)), [codes])
 
 
 def _scaled(steps: Tensor, scales: Tensor, drops: Tensor | None = None) -> Tensor:
@@ -155,7 +156,7 @@ def _mxfp4(x: Tensor) -> Tensor:
 
 def _nvfp4(x: Tensor) -> Tensor:
     steps = _look_up(_FLOAT4, _fields(x, 4, 64, 4, 8))
-    return _scaled(steps, _look_up(_NV_SCALES / 2, x.slice(1, 0, 4)))
+    return _scaled(steps, _look_up(_NV_SCALES, x.slice(1, 0, 4)))
 
 
 def _q1_0(x: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import FLOAT32, INT32
 from cuonnx.ir.expr import Shape, product
 from cuonnx.ir.functions import channels_first, channels_last, convolve, unfold
-from cuonnx.ir.quantized import BYTES, integer_matmul
+from cuonnx.ir.quantized import BYTES, Pixels, integer_matmul
 from cuonnx.ir.sliding import Window
-from cuonnx.ir.tensor import Tensor, as_tensor, put
+from cuonnx.ir.tensor import Tensor, as_tensor, make, put
 from cuonnx.ops.quantization import spread, to_integers
 from cuonnx.ops.registry import Ints, op
 from cuonnx.ops.windows import place, unplaced
@@ -71,7 +71,8 @@ def ConvInteger(
         # One channel at a time would leave the tensor cores almost nothing but padding.
         x, w = x.cast(FLOAT32) - x_zero.cast(FLOAT32), w.cast(FLOAT32) - w_zero.cast(FLOAT32)
         return channels_first(convolve(x, w, placed, outputs, group).cast(INT32))
-    return channels_first(_as_product(x, w, x_zero, w_zero, placed, outputs, group))
+    sums = _as_product(x, w, x_zero, w_zero, placed, outputs, group)
+    return channels_first(make(Pixels("copy"), [sums], sums.shape, INT32))
 
 
 @op(since=10)

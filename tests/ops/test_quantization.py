@@ -21,6 +21,7 @@ from tests.support import (
     open_session,
     oracle,
     parse,
+    plans,
     walks,
 )
 
@@ -146,6 +147,18 @@ def test_integer_convolutions_are_exact(shape, settings, tier):
     assert walks(session) == 1
 
 
+def test_images_stay_channels_last_between_integer_convolutions():
+    nodes = """a = ConvInteger<pads=[1,1,1,1]>(x, w) b = Cast<to=1>(a) c = Relu(b)
+        d, s, z = DynamicQuantizeLinear(c) y = ConvInteger(d, w, z)"""
+    text = f"g (uint8[1,16,5,7] x) => (int32[] y) {{ {nodes} }}"
+    model, feeds = parse(text, w=codes((16, 16, 3, 3), "u1")), {"x": codes((1, 16, 5, 7), "u1")}
+    session = open_session(model)
+    assert_close(*session.run(None, feeds), *oracle(model).run(None, feeds))
+    stored = {x.shape for launch in plans(session)[0].launches for x in launch.writes}
+    assert any(shape[:2] == (1, 5) for shape in stored)
+    assert not any(shape[:3] == (1, 16, 5) for shape in stored)
+
+
 def block_product(bits, block, inner, width, kind="float", zeros=None):
     """A MatMulNBits with a bias, and its weights as floats."""
     dtype, blocks, each = FLOAT_TYPES[kind][0], -(-inner // block), 8 // bits
@@ -220,6 +233,17 @@ def test_dequantised_weights_are_kept_packed(shape, node, feed, dtype):
     assert_close(*session.run(None, feeds), *oracle(model).run(None, feeds), atol=2e-4)
     packed = weights["q"].size * ml_dtypes.iinfo(dtype).bits / 8
     assert stored_bytes(session) <= packed + 2 * weights["s"].nbytes + 1024
+
+
+def test_layers_take_turns_in_the_memory_that_their_weights_are_expanded_into():
+    layers = (f"w{n} = Cast<to=1>(q{n}) x{n + 1} = MatMul(x{n}, w{n})" for n in range(6))
+    weights = {f"q{n}": normal((64, 64), ml_dtypes.float8_e4m3fn, n, 1 / 8) for n in range(6)}
+    model = parse(f"g (float[2,64] x0) => (float[] x6) {{ {' '.join(layers)} }}", 21, **weights)
+    session, x = open_session(model), normal((2, 64))
+    expected = np.linalg.multi_dot([x, *(q.astype("f8") for q in weights.values())])
+    assert_close(*session.run(None, {"x0": x}), expected)
+    assert stored_bytes(session) <= 6 * 64 * 64 + 1024
+    assert sum(any(x.size == 64 * 64 for x in slot) for slot in plans(session)[0].slots) <= 2
 
 
 @pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="needs onnx 1.24")
