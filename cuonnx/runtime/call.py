@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, UINT8, Array
+from cuonnx.ir import graph
+from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, ON_GPU, UINT8, Array
+from cuonnx.ir.folding import is_small
+from cuonnx.ir.primitives import Input
 from cuonnx.ir.program import Segment
 from cuonnx.ir.sizes import compile_function
-from cuonnx.ir.values import Value
+from cuonnx.ir.values import Key, Value
 from cuonnx.runtime.compiled import CompiledStage
 from cuonnx.runtime.evaluated import EvaluatedStage
 
@@ -32,6 +35,16 @@ class Branch:
         self.holds = compile_function(" and ".join(segment.guards) or "True", segment.symbol_count)
         self.next: Tree = {}
         self.bodies: dict[Hashable, Tree] = {}  # the Programs that its procedure runs
+        # The keys of all that it reads, if that is a few integers and it has only host work.
+        self.host_inputs: list[Key] | None = None
+        self.answers: dict[Hashable, tuple[int, ...]] = {}
+        order = graph.ordered(segment.host_work.values(), stop=lambda x: x.static)
+        if (
+            not segment.work
+            and order
+            and all(x.dtype in ON_GPU and is_small(x.shape) for x in order)
+        ):
+            self.host_inputs = [x.op.key for x in order if isinstance(x.op, Input)]
 
 
 class Call:
@@ -58,12 +71,6 @@ class Call:
         self.sizes += tuple(sizes)
         return tuple(signature)
 
-    def read(self, array: Array) -> None:
-        """Its elements become further sizes. Floats go by their bits."""
-        values = array.astype(FLOAT64).view(INT64) if array.dtype in FLOATS else array
-        self.answers.append(sizes := tuple(map(int, values.ravel().tolist())))
-        self.sizes += sizes
-
     def run(self, branch: Branch) -> None:
         segment, values = branch.segment, self.values
         to_host: Container[int]
@@ -76,3 +83,9 @@ class Call:
                 values.update(runner.run(values, self.sizes, to_host, self.warm_up))
             for key, own in keys.items():
                 values[key] = values[own]
+
+
+def as_sizes(array: Array) -> tuple[int, ...]:
+    """Values that the host has read, as further sizes of the call. Floats go by their bits."""
+    values = array.astype(FLOAT64).view(INT64) if array.dtype in FLOATS else array
+    return tuple(map(int, values.ravel().tolist()))

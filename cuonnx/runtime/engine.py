@@ -24,12 +24,13 @@ from cuonnx.ir.evaluator import Constants
 from cuonnx.ir.program import ENTROPY, Bits, Place, Segment
 from cuonnx.ir.tensor import Tensor
 from cuonnx.ir.values import Stored, Value
-from cuonnx.runtime.call import Branch, Call, Part, Tree
+from cuonnx.runtime.call import Branch, Call, Part, Tree, as_sizes
 from cuonnx.runtime.compiled import CompiledStage, Gpu
 from cuonnx.runtime.device import Device
 from cuonnx.runtime.evaluated import EvaluatedStage
 
 _MOST_BRANCHES = 64  # from one point of a Program; the oldest is dropped
+_MOST_ANSWERS = 256
 _IDLE = contextlib.nullcontext()
 _log = logging.getLogger("cuonnx")
 
@@ -110,16 +111,30 @@ class Engine:
         segment = branch.segment
         if segment.draws and ENTROPY not in call.values:
             call.values[ENTROPY] = np.array(next(self._entropy), UINT64)
+        if not (segment.final or segment.procedure):
+            call.answers.append(sizes := self._read(call, branch))
+            call.sizes += sizes
+            return branch.next.setdefault((), [])
         call.run(branch)
         if segment.final:
             return []
         values = [self.fetch(call, place) for place in segment.results]
-        if not segment.procedure:
-            call.read(self.to_host(*values))
-            return branch.next.setdefault((), [])
         call.answers.append(made := segment.procedure(_Machine(self, call, branch), *values))
         results = {segment.result_key(segment.key, n): value for n, value in enumerate(made)}
         return branch.next.setdefault((call.admit(results), self._steering(results)), [])
+
+    def _read(self, call: Call, branch: Branch) -> tuple[int, ...]:
+        """Even a little NumPy costs as much as a small model, so host work is remembered."""
+        question = None
+        if branch.host_inputs is not None:
+            arrays = [self.to_host(call.values[key]).tobytes() for key in branch.host_inputs]
+            if (question := (call.sizes, *arrays)) in branch.answers:
+                return branch.answers[question]
+        call.run(branch)
+        sizes = as_sizes(self.to_host(self.fetch(call, branch.segment.results[0])))
+        if question and len(branch.answers) < _MOST_ANSWERS:
+            branch.answers[question] = sizes
+        return sizes
 
     def _walk(
         self,
