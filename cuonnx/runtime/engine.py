@@ -116,7 +116,7 @@ class Engine:
             call.sizes += sizes
             return branch.next.setdefault((), [])
         call.run(branch)
-        if segment.final:
+        if not segment.procedure:
             return []
         values = [self.fetch(call, place) for place in segment.results]
         call.answers.append(made := segment.procedure(_Machine(self, call, branch), *values))
