@@ -19,14 +19,13 @@ class Fourier(Call):
     onesided: bool
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        # NumPy goes forward in float64 unasked. So faint frequencies are the same in every tier.
-        x = xp.ascontiguousarray(args[0], None if self.inverse else FLOAT64)
-        signal = (x.view(np.result_type(x.dtype, np.complex64)) if x.shape[-1] == 2 else x)[..., 0]
+        # In float32, rounding would drown faint frequencies, differently in each library.
+        x = xp.ascontiguousarray(args[0], FLOAT64)
+        signal = (x.view(np.complex128) if x.shape[-1] == 2 else x)[..., 0]
         if self.inverse and self.onesided:
             return xp.fft.irfft(signal, shape[-2])[..., None]
         transform = xp.fft.ifft if self.inverse else xp.fft.rfft if self.onesided else xp.fft.fft
-        result = xp.ascontiguousarray(transform(signal))
-        return result.view(result.real.dtype).reshape(shape)
+        return xp.ascontiguousarray(transform(signal)).view(FLOAT64).reshape(shape)
 
 
 @dataclass(frozen=True)
