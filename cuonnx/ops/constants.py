@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 import onnx
 
 from cuonnx.errors import InvalidArgument, Unsupported
-from cuonnx.ir.dtypes import FLOAT32, FLOATS, INT64, STRING, Array
+from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, STRING, Array
 from cuonnx.ir.expr import Dim, ceil_divide
-from cuonnx.ir.functions import iota, where
+from cuonnx.ir.functions import floor, iota, maximum, where
 from cuonnx.ir.tensor import Tensor, constant, full, normal_axis
 from cuonnx.ops.registry import Dims, Read, op
 from cuonnx.ops.shapes import checked_shape
@@ -36,12 +35,17 @@ def ConstantOfShape(shape: Dims, *, value: Tensor | None = None) -> Tensor:
 def Range(
     start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, read: Read
 ) -> Tensor:
-    (first,), (end,), (step,) = read(start), read(limit), read(delta)
+    (step,) = read(delta)
     if step == 0:
         raise InvalidArgument("delta is 0")
-    if start.dtype in FLOATS:
-        count = math.ceil((end - first) / step)
+    if start.dtype in FLOATS:  # Reading the bounds themselves would take a walk for each value.
+        first = start.reshape(())
+        span = (limit.reshape(()).cast(FLOAT64) - first.cast(FLOAT64)) / step
+        (count,) = read(where(abs(span) < 2**62, maximum(-floor(-span), 0), -1).cast(INT64))
+        if count < 0:
+            raise InvalidArgument("the range has no end")
     else:
+        (first,), (end,) = read(start), read(limit)
         count = ceil_divide(end - first, step) if step > 0 else ceil_divide(first - end, -step)
     values: Tensor = iota(max(count, 0)).cast(start.dtype, rounds=False) * step + first
     return values

@@ -128,3 +128,15 @@ def test_a_node_that_waits_for_a_count_does_not_sort_again():
     session = open_session("g (float[N] x) => (float[M] y) { y = Unique(x) }")
     assert session.run(None, {"x": [3, 1, 3]})[0].tolist() == [1, 3]
     assert "".join(map(str, plans(session))).count("Sort") == 1
+
+
+def test_a_range_of_floats_takes_one_walk_for_all_its_limits(tier):
+    model = (
+        """g (float limit) => (float[] y) <float half = {0.5}> { y = Range(half, limit, half) }"""
+    )
+    session = open_session(model, tier)
+    for limit in (2.0, 7.25, 40.0):
+        assert_close(session.run(None, {"limit": limit})[0], np.arange(0.5, limit, 0.5))
+    assert walks(session) == 1
+    with pytest.raises(cuonnx.InvalidArgument, match="no end"):
+        session.run(None, {"limit": np.inf})
