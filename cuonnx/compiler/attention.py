@@ -35,7 +35,9 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
     if not isinstance(x.op, p.MatMul) or x.rank > 4:
         return None
     has_kernel = target.architecture >= 80 and target.is_coarse(x.dtype)
-    return (_as_one_call(x, uses) if has_kernel else _by_group(x)) or _outer_product(x)
+    # The first product of attention must stay as it is, until the second has been looked at.
+    may_fuse = has_kernel and any(size in _WIDTHS for size in x.args[1].shape[-2:])
+    return (_as_one_call(x, uses) if may_fuse else _by_group(x)) or _outer_product(x)
 
 
 def _outer_product(x: Tensor) -> Tensor | None:

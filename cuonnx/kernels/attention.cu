@@ -5,11 +5,13 @@
 // rescales what it has accumulated whenever the maximum grows.
 //
 // A small call would leave most of the GPU idle. There, a block takes fewer queries, its warps
-// share out the keys of each tile, and their results are merged at the end.
+// share out the keys of each tile, and their results are merged at the end. On sm_90, the blocks
+// of a cluster also share out the tiles of a long cache.
 #pragma once
+#include "hopper.cuh"
 #include "tiles.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, MOST_PARTS = 8;
 
 DEVICE float exp_of_difference(float x, float largest) {
     // Subtract before scaling: a mask of the lowest float would overflow otherwise.
@@ -113,59 +115,107 @@ struct Progress {
     }
 };
 
+// What some of the keys give one query.
+template <int ValueWidth>
+struct Partial {
+    float result[ValueWidth], largest, total, padding[6];
+};
+
+// 16 bytes of the output, merged from the first `count` of at most `Most` partial results.
+template <class T>
+struct Merged {
+    static constexpr int UNIT = 16 / sizeof(T);
+    float largest = -INFINITE, total = 0.f;
+    Pack<float, UNIT> sums;
+
+    template <int Most, class Find>
+    static DEVICE Merged of(int count, unsigned column, Find partial) {
+        Merged all, each[Most];  // All the loads go first: a far block is slow to answer.
+#pragma unroll
+        for (int n = 0; n < Most; ++n) {
+            if (n >= count) continue;
+            const auto* from = partial(n);
+            each[n] = {from->largest, from->total, Pack<float, UNIT>::load(from->result + column)};
+        }
+#pragma unroll
+        for (int n = 0; n < Most; ++n) all.largest = fmaxf(all.largest, each[n].largest);
+        all.sums = {};
+#pragma unroll
+        for (int n = 0; n < Most; ++n) {
+            if (n >= count) continue;
+            const float share = exp_of_difference(each[n].largest, all.largest);
+            all.total += share * each[n].total;
+#pragma unroll
+            for (int i = 0; i < UNIT; ++i) all.sums.lanes[i] += share * each[n].sums.lanes[i];
+        }
+        return Most == 1 ? each[0] : all;
+    }
+
+    template <bool ZeroesNaN>
+    DEVICE void finish(T* to) const {
+        const float inverse = 1.f / total;
+        Pack<T, UNIT> run;
+#pragma unroll
+        for (int i = 0; i < UNIT; ++i) run.lanes[i] = ZeroesNaN && !(total > 0.f) ? 0.f : sums.lanes[i] * inverse;
+        run.store(to);
+    }
+};
+
 // Each warp's results, on their way to being merged and stored 16 bytes at a time.
 template <int ValueWidth>
 struct Partials {
-    struct Row {
-        float result[ValueWidth], largest, total, padding[6];
-    } rows[16 * WARPS];
+    Partial<ValueWidth> of_warps[16 * WARPS], of_block[16 * WARPS / 2];
 
     template <class Progress>
     DEVICE void put(const Progress& progress) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            Row& row = rows[threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4];
+            auto& row = of_warps[threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4];
             const float total = across_row(progress.total[half], [](float a, float b) { return a + b; });
             if (threadIdx.x % 4 == 0) row.largest = progress.largest[half], row.total = total;
             store_row<ValueWidth>(row.result, progress.result, half);
         }
     }
 
-    template <int Sharers, bool ZeroesNaN, class T>
-    DEVICE void merge(const Rows<T>& out, Index first_query) const {
+    template <int Sharers, bool MaySplit, bool ZeroesNaN, class T>
+    DEVICE void merge(const Rows<T>& out, Index first_query, int part, int parts) {
         constexpr unsigned QUERIES = 16 * WARPS / Sharers, UNIT = 16 / sizeof(T), PER_ROW = ValueWidth / UNIT;
+        const auto each_run = [&](auto work) {
 #pragma unroll
-        for (unsigned first = 0; first < QUERIES * PER_ROW; first += THREADS) {
-            const unsigned query = (first + threadIdx.x) / PER_ROW, column = (first + threadIdx.x) % PER_ROW * UNIT;
-            if (query >= QUERIES || first_query + query >= out.count) break;
-            float largest = -INFINITE, total = 0.f, sums[UNIT] = {};
-#pragma unroll
-            for (int n = 0; n < Sharers; ++n) largest = fmaxf(largest, rows[n * QUERIES + query].largest);
-#pragma unroll
-            for (int n = 0; n < Sharers; ++n) {
-                const Row& row = rows[n * QUERIES + query];
-                const float share = Sharers == 1 ? 1.f : exp_of_difference(row.largest, largest);
-                const auto part = Pack<float, UNIT>::load(row.result + column);
-                total += share * row.total;
-#pragma unroll
-                for (int i = 0; i < UNIT; ++i) sums[i] += share * part.lanes[i];
+            for (unsigned first = 0; first < QUERIES * PER_ROW; first += THREADS) {
+                const unsigned query = (first + threadIdx.x) / PER_ROW, column = (first + threadIdx.x) % PER_ROW * UNIT;
+                if (query >= QUERIES || first_query + query >= out.count) break;
+                work(query, column);
             }
-            const float inverse = 1.f / total;
-            Pack<T, UNIT> run;
-#pragma unroll
-            for (int i = 0; i < UNIT; ++i) run.lanes[i] = ZeroesNaN && !(total > 0.f) ? 0.f : sums[i] * inverse;
-            run.store(out[first_query + query] + column);
+        };
+        each_run([&](unsigned query, unsigned column) {
+            const auto own = Merged<T>::template of<Sharers>(Sharers, column, [&](int n) { return &of_warps[n * QUERIES + query]; });
+            if (!MaySplit || parts == 1) return own.template finish<ZeroesNaN>(out[first_query + query] + column);
+            own.sums.store(of_block[query].result + column);
+            if (column == 0) of_block[query].largest = own.largest, of_block[query].total = own.total;
+        });
+        if constexpr (MaySplit) {
+            static_assert(Sharers >= 2, "of_block has room for half of the queries");
+            if (parts == 1) return;
+            sync_cluster();
+            if (part == 0)
+                each_run([&](unsigned query, unsigned column) {
+                    const auto all = Merged<T>::template of<MOST_PARTS>(parts, column, [&](int n) { return in_block(&of_block[query], n); });
+                    all.template finish<ZeroesNaN>(out[first_query + query] + column);
+                });
+            sync_cluster();  // Shared memory must last until the first block has read it.
         }
     }
 };
 
 // `Sharers` warps take the same queries. `adjust(score, query, key)` scales and masks.
 // The keys from `horizon` on are hidden from this block, so it skips them once each of its rows
-// has seen a score above `hidden`.
-template <class T, int Width, int ValueWidth, int Keys, bool ZeroesNaN, int Sharers, class Adjust>
+// has seen a score above `hidden`. If it `MaySplit`, it takes every `parts`-th tile from `part` on;
+// `parts` is a power of two.
+template <class T, int Width, int ValueWidth, int Keys, bool ZeroesNaN, int Sharers, bool MaySplit, class Adjust>
 DEVICE void attend(
     Rows<const T> q, Rows<const T> k, Rows<const T> v, Rows<T> out,
-    Index first_query, Index horizon, float hidden, Adjust adjust
+    Index first_query, Index horizon, float hidden, Adjust adjust, int part = 0, int parts = 1
 ) {
     struct Buffer {
         Tile<T, Keys, Width> keys;
@@ -176,9 +226,10 @@ DEVICE void attend(
         Partials<ValueWidth> partials;
     };
     Shared& shared = *dynamic_shared_memory<Shared>();
+    const Index first_key = part * Keys, stride = parts * Keys;
     const auto fetch = [&](Index start) {
         if (start < k.count) {
-            Buffer& buffer = shared.buffers[(start & Keys) != 0];
+            Buffer& buffer = shared.buffers[(start & stride) != 0];
             buffer.keys.template fetch<THREADS>(k, start);
             buffer.values.template fetch<THREADS>(v, start);
         }
@@ -192,14 +243,14 @@ DEVICE void attend(
     const Index query[2] = {lesser_of(upper, q.count - 1), lesser_of(upper + 8, q.count - 1)};
 
     wait_for_previous_kernel();
-    fetch(0);
-    fetch(Keys);
+    fetch(first_key);
+    fetch(first_key + stride);
     Progress<T, Width, ValueWidth> progress(q[query[0]], q[query[1]]);
 #pragma unroll 1
-    for (Index start = 0;; start += Keys) {
+    for (Index start = first_key; !MaySplit || start < k.count; start += stride) {
         wait_for_copy_groups<1>();
         __syncthreads();
-        const Buffer& buffer = shared.buffers[(start & Keys) != 0];
+        const Buffer& buffer = shared.buffers[(start & stride) != 0];
         float scores[OWN_KEYS / 8][4] = {};
         progress.score(scores, buffer.keys, first_own);
         const auto adjust_all = [&](bool whole_tile) {
@@ -217,15 +268,15 @@ DEVICE void attend(
         progress.weigh(scores);
         progress.accumulate(scores, buffer.values, first_own);
 
-        if (start + Keys >= k.count) break;
-        const bool rest_is_hidden = start + Keys >= horizon && fminf(progress.largest[0], progress.largest[1]) > hidden;
+        if (start + stride >= k.count) break;
+        const bool rest_is_hidden = start + stride >= horizon && fminf(progress.largest[0], progress.largest[1]) > hidden;
         if (__syncthreads_and(rest_is_hidden)) break;
-        fetch(start + 2 * Keys);
+        fetch(start + 2 * stride);
     }
 
     wait_for_copy_groups<0>();
     __syncthreads();
     shared.partials.put(progress);
     __syncthreads();
-    shared.partials.template merge<Sharers, ZeroesNaN>(out, first_query);
+    shared.partials.template merge<Sharers, MaySplit, ZeroesNaN>(out, first_query, part, parts);
 }

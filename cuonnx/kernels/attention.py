@@ -15,6 +15,8 @@ from cuonnx.kernels.source import C_TYPES, Capacity, Geometry, Kernel, Scope, in
 _THREADS = 128
 _QUERY_TILE = 64
 _FEW_BLOCKS = 64  # up to this many, warps share queries, which makes more blocks
+_MOST_PARTS = 8  # blocks of a cluster
+_SHORT_CACHE = 6  # Up to this many tiles take less time than the barriers of a cluster would save.
 _COORDINATES = ("batch", "head", "query", "key")
 _LOWEST_HALF = -65504.0
 
@@ -40,18 +42,23 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
     horizon = spell(k.shape[2]) if diagonal is None else f"first_query + height + {spell(diagonal)}"
     padded = [-(-int(size) * x.dtype.itemsize // 128) * 128 for size in (width, v.shape[3])]
     key_tile = 64 if sum(padded) <= 512 else 32  # two buffers fit every card from sm_80 on
-    shared_bytes = max(2 * key_tile * sum(padded), _QUERY_TILE * (int(v.shape[3]) + 8) * 4)
+    shared_bytes = max(2 * key_tile * sum(padded), _QUERY_TILE * 3 // 2 * (int(v.shape[3]) + 8) * 4)
     sharers = key_tile // 16
     blocks = batch * heads * expr.ceil_divide(queries, _QUERY_TILE)
+    # Self-attention has blocks enough once it is long, and a choice by length would add buckets.
+    may_split = target.architecture == 90 and k.shape[2] != queries
     types = f"{kind}, {width}, {v.shape[3]}, {key_tile}, {str(op.zeroes_nan).lower()}"
     arguments = f"q, k, v, out, first_query, {horizon}, {_LOWEST_HALF / 2}f, adjust"
     body = [
         f"const bool few = {spell(blocks)} <= {_FEW_BLOCKS};",
         f"const Index height = few ? {_QUERY_TILE // sharers} : {_QUERY_TILE};",
         f"const Index tiles = quotient({spell(queries - 1)} + height, height);",
-        "const Index which = quotient(blockIdx.x, tiles);",
+        "// The grid is an odd number of clusters, which tells their size.",
+        f"const int parts = {'gridDim.x & -gridDim.x' if may_split else 1};",
+        "const Index block = quotient(blockIdx.x, parts), part = blockIdx.x - block * parts;",
+        "const Index which = quotient(block, tiles);",
         "// The last tile comes first, because a causal mask leaves it the most work.",
-        "const Index first_query = (tiles - 1 - (blockIdx.x - which * tiles)) * height;",
+        "const Index first_query = (tiles - 1 - (block - which * tiles)) * height;",
         f"const Index batch = quotient(which, {spell(heads)});",
         f"const Index head = which - batch * {spell(heads)};",
         f"if (batch >= {spell(batch)}) return;",
@@ -60,16 +67,30 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
         "const auto adjust = [&](float score, Index query, Index key) {",
         *indented([*_adjustments(op, masks, scope), "return score;"]),
         "};",
-        f"if (few) attend<{types}, {sharers}>({arguments});",
-        f"else attend<{types}, 1>({arguments});",
+        f"if (few) attend<{types}, {sharers}, {str(may_split).lower()}>({arguments}, part, parts);",
+        f"else attend<{types}, 1, false>({arguments});",
     ]
+
+    low_blocks = batch * heads * expr.ceil_divide(queries, _QUERY_TILE // sharers)
 
     def geometry(capacity: Capacity) -> Geometry:
         most = capacity(blocks)
-        return Geometry(max(most, sharers * min(most, _FEW_BLOCKS)), _THREADS)
+        grid = max(most, sharers * min(most, _FEW_BLOCKS))
+        if not may_split:
+            return Geometry(grid, _THREADS)
+        grid, tiles = min(grid, capacity(low_blocks)) | 1, -(-capacity(k.shape[2]) // key_tile)
+        parts = _parts(tiles, target.processors // grid) if most <= _FEW_BLOCKS else 1
+        return Geometry(grid * parts, _THREADS, cluster=parts)
 
     code = scope.function("attention.cu", "attention", _THREADS, body, shared_bytes)
-    return [Kernel(code, scope.buffers, [blocks], geometry)]
+    extents = [blocks, low_blocks, k.shape[2]] if may_split else [blocks]
+    return [Kernel(code, scope.buffers, extents, geometry)]
+
+
+def _parts(tiles: int, room: int) -> int:
+    """How many blocks share the tiles of one. Each gets two or more, which fill its buffers."""
+    most = min(_MOST_PARTS, tiles // 2, room) if tiles > _SHORT_CACHE else 1
+    return 1 << max(most, 1).bit_length() - 1
 
 
 def _adjustments(op: Attention, masks: Sequence[Tensor], scope: Scope) -> Iterator[str]:

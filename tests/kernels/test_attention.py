@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from cuonnx.kernels import attention
+from tests.kernels.test_nvrtc import assert_compiles, sources
 from tests.support import FLOAT_TYPES, assert_close, launches, normal, open_session, parse, walks
 
 KINDS = ["float16", "bfloat16", "float"]
@@ -74,6 +76,7 @@ def check(graph, kind, calls):
     assert launches(session).count("Attention") == 1
     assert "Linear" not in launches(session)
     assert walks(session) == 1
+    return session
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -144,3 +147,66 @@ def test_the_attention_operator_with_groups_and_a_cache_is_fused():
             {name: normal(shape, np.float16, n) for n, (name, shape) in enumerate(shapes.items())}
         )
     check(graph, "float16", calls)
+
+
+@pytest.fixture
+def clusters(monkeypatch):
+    """The size of the cluster in each choice that the kernel makes, as if the card had room."""
+    chosen, real = [], attention._parts
+
+    def parts(tiles, room):
+        chosen.append(real(tiles, 100))
+        return chosen[-1]
+
+    monkeypatch.setattr(attention, "_parts", parts)
+    return chosen
+
+
+@pytest.mark.parametrize("mask", ["additive", "boolean, guarded", "causal, padded, lowest"])
+@pytest.mark.parametrize(("kind", "width"), [("float16", 64), ("float", 24), ("float", 128)])
+def test_the_blocks_of_a_cluster_share_a_long_cache(kind, width, mask, clusters):
+    lengths = [(1, 1030), (3, 385), (37, 520), (1, 100)]
+    session = check(model(kind, mask, width), kind, [feeds(kind, *n, width) for n in lengths])
+    if session._engine.device.target.architecture == 90:
+        assert {1, 8} <= set(clusters)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 3])
+def test_repeated_heads_are_read_where_they_lie(groups):
+    """As torch exports transformers' repeat_kv, with a scale and a detour through rank 3."""
+    graph = parse(
+        f"""g (float16[B,6,Q,16] q, float16[B,{groups},K,16] k, float16[B,{groups},K,16] v)
+            => (float16[] y)
+            <int64[1] two = {{2}}, int64[5] more = {{1,1,{6 // groups},1,1}},
+                int64[1] rest = {{-1}}, int64[4] joined = {{0,6,-1,16}}> {{
+            k5 = Unsqueeze(k, two)  ke = Expand(k5, more)  kr = Reshape(ke, joined)
+            v5 = Unsqueeze(v, two)  ve = Expand(v5, more)  vr = Reshape(ve, joined)
+            matrix = Shape<start=2>(kr)  flat = Concat<axis=0>(rest, matrix)  k3 = Reshape(kr, flat)
+            t3 = Transpose<perm=[0,2,1]>(k3)  front = Shape<end=2>(kr)  back = Shape<start=1>(t3)
+            whole = Concat<axis=0>(front, back)  t = Reshape(t3, whole)  scaled = Mul(t, quarter)
+            s = MatMul(q, scaled)  p = Softmax(s)  y = MatMul(p, vr)
+        }}""",
+        quarter=np.float16(0.25),
+    )
+    shapes = {"q": (2, 6, 5, 16), "k": (2, groups, 70, 16), "v": (2, groups, 70, 16)}
+    call = {name: normal(shape, "f2", n) for n, (name, shape) in enumerate(shapes.items())}
+    assert launches(check(graph, "float16", [call]))[0] == "Attention"
+
+
+def test_heads_too_wide_for_the_kernel_are_not_repeated():
+    graph = parse(
+        """g (float16[B,4,Q,256] q, float16[B,2,K,256] k, float16[B,2,K,256] v) => (float16[] y)
+            { y = Attention(q, k, v) }""",
+        opset=23,
+    )
+    shapes = {"q": (2, 4, 3, 256), "k": (2, 2, 9, 256), "v": (2, 2, 9, 256)}
+    call = {name: normal(shape, "f2", n) for n, (name, shape) in enumerate(shapes.items())}
+    session = open_session(graph)
+    assert_close(session.run(None, call)[0], open_session(graph, "numpy").run(None, call)[0], 4e-3)
+    assert launches(session) == ["Linear", "Fusion", "Linear"]
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_kernel_compiles_with_a_cache(architecture, monkeypatch):
+    texts = sources(model("float16", "causal"), feeds("float16", 1, 9), architecture, monkeypatch)
+    assert_compiles(texts, architecture)

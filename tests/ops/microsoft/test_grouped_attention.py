@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 
 import cuonnx
-from tests.ops.microsoft.nodes import agree, halved, node, present
-from tests.support import assert_close, launches, normal, open_session, oracle, plans, runners
+from tests.ops.microsoft.nodes import HEADER, agree, halved, node, present
+from tests.support import (
+    assert_close,
+    launches,
+    normal,
+    open_session,
+    oracle,
+    parse,
+    plans,
+    runners,
+)
 
 OUTPUTS = "y, keys, values"
 FREE = (3, 1, 7, 5, 6, 40, 0)
@@ -101,13 +110,37 @@ def test_it_is_fused_and_neither_repeats_the_cache_nor_waits_for_the_gpu(variant
     inputs, settings = VARIANTS[variant]
     calls = [halved(step(*size, **inputs)) for size in GROWING]
     session = agree(grouped(calls[0], **settings), calls, "compiled", 6e-3)
-    assert len(plans(session)) == 1
-    assert len(runners(session)) == 2  # The host reads the feed `total` by itself.
+    assert len(runners(session)) == 1
     assert "Linear" not in launches(session)
     *_, attention = plans(session)[0].launches
     assert [x.base for x in attention.root.args[1:3]] == [
         x.base for x in plans(session)[0].outputs[1:]
     ]
+
+
+def test_lengths_that_come_from_a_mask_are_not_read_on_the_host():
+    """As the model builder of onnxruntime-genai writes them."""
+    model = parse(
+        HEADER
+        + """g (float[B,S,256] q, float[B,2,P,32] past_key, float[B,2,P,32] past_value,
+                int64[B,T] mask) => (float[] y, float[] keys, float[] values)
+            <int64 one = {1}, int64[1] axis = {1}> {
+            used = ReduceSum(mask, axis)  wide = Sub(used, one)  last = Cast<to=6>(wide)
+            shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to=6>(length)
+            y, keys, values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
+                q, "", "", past_key, past_value, last, total)
+        }"""
+    )
+    for declared in model.graph.output:
+        declared.type.tensor_type.ClearField("shape")
+    calls = [
+        {key: step(batch, new, old, packed=True)[key] for key in ("q", "past_key", "past_value")}
+        | {"mask": np.ones((batch, old + new), np.int64)}
+        for batch, new, old in GROWING
+    ]
+    session = agree(model, calls, "compiled", 4e-3, tf32=True)
+    assert len(runners(session)) == 1
+    assert launches(session).count("Attention") == 1
 
 
 def test_a_length_that_the_cache_does_not_hold_is_an_error(tier):
