@@ -8,7 +8,6 @@ from tests.models import HERE, LAYERS, VOCABULARY, transformer
 from tests.support import launches, open_session, oracle, plans, runners, walks
 
 NAMES = sorted(path.stem for path in (HERE / "decoders").glob("*.onnx"))
-FIRST_PAST = 1
 
 
 def decode(name, session, lengths, first_position=0):
@@ -17,10 +16,10 @@ def decode(name, session, lengths, first_position=0):
     level = "ORT_ENABLE_BASIC" if "eager" in name else "ORT_DISABLE_ALL"
     reference, random = oracle(transformer(f"decoders/{name}"), level), np.random.default_rng(0)
     cache = {
-        x.name: np.zeros((2, x.shape[1], FIRST_PAST, x.shape[3]), "f2" if "fp16" in name else "f4")
+        x.name: np.zeros((2, x.shape[1], 0, x.shape[3]), "f2" if "fp16" in name else "f4")
         for x in session.get_inputs()[3:]
     }
-    past = FIRST_PAST
+    past = 0
     for length in lengths:
         feeds = text_feeds(random.integers(0, VOCABULARY, (2, length)), past) | cache
         feeds["attention_mask"][1, 1:3] = 0

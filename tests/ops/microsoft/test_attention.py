@@ -9,7 +9,8 @@ from tests.support import assert_close, launches, normal, open_session
 
 # Batch, new tokens, cached tokens. No size of the first is also that of a head or a channel.
 SIZES = [(3, 7, 6), (1, 1, 9), (4, 18, 50)]
-FREE = (3, 7, 6, 13, 11)
+GROWING = [*SIZES, (3, 7, 0)]
+FREE = (3, 7, 6, 13)
 
 
 def mask(form, batch, queries, keys):
@@ -51,7 +52,7 @@ def test_attention_with_narrow_values_a_scale_and_a_weak_mask():
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_causal_attention_is_fused(cached):
-    calls = [projecting(size, "keys", cached) for size in SIZES]
+    calls = [projecting(size, "keys", cached) for size in GROWING]
     model = node("Attention", calls[0], "y, present", FREE, num_heads=2, unidirectional=1)
     agree(model, calls)
     assert launches(agree(model, calls, "compiled", 4e-3, tf32=True)).count("Attention") == 1
@@ -88,7 +89,7 @@ def test_keys_and_values_from_a_cache_get_no_second_bias():
 
 
 def test_multi_head_attention_with_a_cache_is_fused():
-    calls = [separate(size, "keys", cached=True, biased=True) for size in SIZES]
+    calls = [separate(size, "keys", cached=True, biased=True) for size in GROWING]
     outputs = "y, keys, values"
     model = node("MultiHeadAttention", calls[0], outputs, FREE, num_heads=2, unidirectional=1)
     agree(model, calls)

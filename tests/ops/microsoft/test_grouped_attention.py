@@ -17,8 +17,8 @@ from tests.support import (
 )
 
 OUTPUTS = "y, keys, values"
-FREE = (3, 1, 7, 5, 6, 40, 0)
-GROWING = [(3, 1, 5), (1, 1, 7), (3, 1, 70), (1, 20, 9)]  # batch, new tokens, cached tokens
+FREE = (3, 7, 5, 40, 0)
+GROWING = [(3, 7, 0), (1, 1, 7), (3, 1, 70), (1, 20, 9)]  # batch, new tokens, cached tokens
 VARIANTS = {
     "plain": ({}, {}),
     "packed": ({"packed": True}, {"scale": 0.1}),
@@ -61,7 +61,7 @@ def grouped(feeds, **settings):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_cache_grows_in_one_walk(variant):
+def test_a_cache_grows_from_nothing_in_one_walk(variant):
     inputs, settings = VARIANTS[variant]
     calls = [step(*size, **inputs) for size in GROWING]
     agree(grouped(calls[0], **settings), calls)
