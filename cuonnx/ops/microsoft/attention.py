@@ -43,7 +43,8 @@ def Attention(
         present = [concat([past, new], 3) if past else new]
     if past:
         k, v = (present[0].slice(0, n, 1).squeeze(0) for n in range(2))
-    y = _attend(q, k, v, mask_index, attention_bias, mask_filter_value, scale, unidirectional).y
+    first = k.shape[2] - q.shape[2] if unidirectional else None
+    y = _attend(q, k, v, mask_index, attention_bias, mask_filter_value, scale, first).y
     return heads.join_heads(y), *present
 
 
@@ -74,10 +75,12 @@ def MultiHeadAttention(
         pairs = zip(parts, _thirds(bias, widths), strict=True)
         parts = [x if x.rank == 4 else x + own for x, own in pairs]
     q, k, v = (x if x.rank == 4 else heads.split_heads(x, num_heads) for x in parts)
+    queries, new = q.shape[2], k.shape[2]
     k, v = heads.with_past(k, v, past_key, past_value)
-    done = _attend(
-        q, k, v, key_padding_mask, attention_bias, mask_filter_value, scale, unidirectional
-    )
+    first = None
+    if unidirectional and (queries == new or queries > 1):  # A lone query sees all the keys.
+        first = k.shape[2] - new
+    done = _attend(q, k, v, key_padding_mask, attention_bias, mask_filter_value, scale, first)
     return heads.join_heads(done.y), k, v, done.masked
 
 
@@ -120,15 +123,17 @@ def _attend(
     bias: Tensor | None,
     fill: float,
     scale: float,
-    causal: int,
+    first: Dim | None,
 ) -> heads.Attended:
+    """With the position of the `first` query among the keys, it is causal."""
     batch, _, queries, _ = q.shape
     keys = k.shape[2]
     biases = [bias] if bias else []
     if mask:
         biases.append(where(_kept(mask, batch, queries, keys), full((), 0, q.dtype), fill))
-    earlier = heads.key_positions(keys) <= heads.query_positions(queries, keys - queries)
-    visible = [earlier] if causal else []
+    visible = []
+    if first is not None:
+        visible.append(heads.key_positions(keys) <= heads.query_positions(queries, first))
     return heads.attend(q, k, v, scale=scale or None, biases=biases, visible=visible)
 
 

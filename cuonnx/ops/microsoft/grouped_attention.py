@@ -8,7 +8,7 @@ from __future__ import annotations
 from cuonnx.errors import InvalidArgument, InvalidGraph, Unsupported
 from cuonnx.ir.dtypes import INT64
 from cuonnx.ir.expr import Dim
-from cuonnx.ir.functions import gather, iota, maximum, pad, take, where
+from cuonnx.ir.functions import concat, gather, iota, maximum, minimum, pad, take, where
 from cuonnx.ir.tensor import Tensor, full, put
 from cuonnx.ops import heads
 from cuonnx.ops.attention import RotaryEmbedding
@@ -64,12 +64,13 @@ def GroupQueryAttention(
     batch, _, queries, _ = q.shape
     if k.shape[2] != queries or total_sequence_length < 0 or total_sequence_length < queries:
         raise InvalidArgument("each query needs a new key, and a place in total_sequence_length")
-    past = past_key.shape[2] if past_key else 0
-    # A cache that has room keeps its length, and any other grows.
-    keys = total_sequence_length if total_sequence_length > past else past
+    if bool(past_key) != bool(past_value):
+        raise InvalidArgument("past_key and past_value must be given together")
+    # No index or mask depends on the length of this layer's cache, so all layers share them.
+    keys = total_sequence_length
     used = heads.by_sequence(seqlens_k.cast(INT64), batch) + 1
     first = maximum(used - queries, 0)  # A prompt may be padded on the right.
-    first = _at_most(_at_most(first, past), keys - queries)
+    first = take(iota(keys - queries + 1), first, 0)  # As an index, it is checked on the GPU.
     key, query = heads.key_positions(keys), heads.query_positions(queries, first)
 
     if q_norm_weight:
@@ -79,11 +80,12 @@ def GroupQueryAttention(
     if do_rotary:
         if not (cos and sin):
             raise InvalidGraph("do_rotary needs cos_cache and sin_cache")
-        places = position_ids or query.reshaped((batch, queries))
+        places = query.reshaped((batch, queries))
+        if position_ids:
+            places = _given_positions(position_ids, queries, keys)
         how = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * int(cos.shape[-1])}
         q, k = (RotaryEmbedding(x, cos, sin, places, **how) for x in (q, k))
-    joined = heads.with_past(k, v, past_key, past_value)
-    k, v = (_present(x, first, queries, keys) for x in joined)
+    k, v = _present(past_key, k, first, keys), _present(past_value, v, first, keys)
 
     visible = [key < used]
     if causal:
@@ -94,8 +96,8 @@ def GroupQueryAttention(
     biases = [attention_bias] if attention_bias else []
     attended = heads.attend(
         q,
-        k,
-        v,
+        k.slice(2, 0, keys),
+        v.slice(2, 0, keys),
         scale=scale or None,
         softcap=softcap,
         biases=[pad(bias, [0] * 4, put(bias.shape, 3, keys)) for bias in biases],
@@ -116,16 +118,20 @@ def _split(q: Tensor, k: Tensor | None, v: Tensor | None, count: int, shared: in
     return [packed.slice(1, start, length) for start, length in runs]
 
 
-def _at_most(counts: Tensor, most: Dim) -> Tensor:
-    """`counts`, as indices, so that one above `most` is reported without a wait for the GPU."""
-    return take(iota(most + 1), counts, 0)
+def _given_positions(ids: Tensor, queries: Dim, total: Dim) -> Tensor:
+    """For a prompt, which is all of the `total`, positions count on from the very first one."""
+    steps = iota(queries, 1, 2)
+    is_prompt = steps + total <= steps + queries  # A test of the sizes would cost a second walk.
+    return where(is_prompt, ids.slice(0, 0, 1).slice(1, 0, 1) + steps, ids)
 
 
-def _present(joined: Tensor, first: Tensor, new: Dim, length: Dim) -> Tensor:
-    """The cache with its last `new` rows moved up to `first`, and zeros after them."""
-    batch, groups, rows, _ = joined.shape
-    row, first = iota(length, 2, 3), first.squeeze(3)
-    filled = row < first + new
-    source = where(row < first, row, where(filled, row - first + (rows - new), rows - 1))
+def _present(past: Tensor | None, new: Tensor, first: Tensor, total: Dim) -> Tensor:
+    """The past up to `first`, the new rows, and zeros. A cache that has room keeps its length."""
+    batch, groups, count, _ = new.shape
+    row, first = iota(total, 2, 3), first.squeeze(3)
+    filled = row < first + count
+    source = where(row < first, row + count, minimum(row - first, count - 1))
+    joined = concat([new, past], 2) if past else new
     moved = gather(joined, [iota(batch, 0, 3), iota(groups, 1, 3), source])
-    return where(filled.unsqueeze(3), moved, 0)
+    present = where(filled.unsqueeze(3), moved, 0)
+    return pad(present, [0] * 4, past.shape) if past and past.shape[2] >= total else present

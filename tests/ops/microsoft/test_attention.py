@@ -1,11 +1,12 @@
 """Attention, MultiHeadAttention and RotaryEmbedding against onnxruntime."""
 
 import numpy as np
+import onnx
 import pytest
 
 import cuonnx
 from tests.ops.microsoft.nodes import agree, node, present
-from tests.support import assert_close, launches, normal, open_session
+from tests.support import assert_close, launches, normal, open_session, oracle
 
 # Batch, new tokens, cached tokens. No size of the first is also that of a head or a channel.
 SIZES = [(3, 7, 6), (1, 1, 9), (4, 18, 50)]
@@ -79,6 +80,22 @@ def separate(size, form=None, cached=False, biased=False, crossed=False):
 def test_cross_attention_takes_every_form_of_mask(form):
     calls = [separate(size, form, biased=True, crossed=True) for size in SIZES]
     agree(node("MultiHeadAttention", calls[0], "y", FREE, num_heads=2), calls)
+
+
+@pytest.mark.parametrize("size", [(2, 3, 6), (2, 1, 6), (2, 6, 3)], ids=str)
+def test_causal_cross_attention_counts_from_the_first_key(size):
+    feeds = separate(size, crossed=True)
+    model = node("MultiHeadAttention", feeds, num_heads=2, unidirectional=1)
+    sessions = open_session(model, "numpy"), oracle(model)
+    rows = max(size[1] - 1, 1)  # onnxruntime never masks the last of several queries.
+    assert_close(*(session.run(None, present(feeds))[0][:, :rows] for session in sessions))
+
+
+def test_the_fourth_output_holds_the_masked_scores():
+    feeds = separate(SIZES[0], "keys", cached=True, biased=True)
+    model = node("MultiHeadAttention", feeds, "y, keys, values, scores", num_heads=2)
+    model.graph.output[3].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    agree(model, [feeds])
 
 
 def test_keys_and_values_from_a_cache_get_no_second_bias():

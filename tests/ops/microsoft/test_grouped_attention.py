@@ -37,7 +37,7 @@ def step(batch, new, old, room=None, *, packed=False, pairs=0, **more):
     """With `room`, the cache has that length, whatever it holds."""
     q, k, v = (normal((batch, new, width), seed=n) for n, width in enumerate([128, 64, 64]))
     cache = (batch, 2, old if room is None else room, 32)
-    places = np.tile(np.arange(new) + old + 3, (batch, 1))
+    places = np.random.default_rng(old).integers(0, 60, (batch, new))
     return {
         "q": np.concatenate([q, k, v], 2) if packed else q,
         "k": None if packed else k,
@@ -118,32 +118,40 @@ def test_it_is_fused_and_neither_repeats_the_cache_nor_waits_for_the_gpu(variant
     ]
 
 
-def test_lengths_that_come_from_a_mask_are_not_read_on_the_host():
+@pytest.mark.parametrize("room", [None, 80])
+def test_layers_share_the_work_on_lengths_that_come_from_a_mask(room):
     """As the model builder of onnxruntime-genai writes them."""
+    call = "com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>"
+    caches = ", ".join(f"float[B,2,P,32] {name}" for name in ("k0", "v0", "k1", "v1"))
+    results = ", ".join(f"float[B,2,L,32] {name}" for name in "abcd")
+    sample = step(1, 1, 1, pairs=16)
     model = parse(
-        HEADER
-        + """g (float[B,S,256] q, float[B,2,P,32] past_key, float[B,2,P,32] past_value,
-                int64[B,T] mask) => (float[] y, float[] keys, float[] values)
-            <int64 one = {1}, int64[1] axis = {1}> {
+        f"""{HEADER} g (float[B,S,256] q, {caches}, int64[B,T] mask)
+            => (float[B,S,128] y, {results})
+            <int64 one = {{1}}, int64[1] axis = {{1}}> {{
             used = ReduceSum(mask, axis)  wide = Sub(used, one)  last = Cast<to=6>(wide)
             shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to=6>(length)
-            y, keys, values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
-                q, "", "", past_key, past_value, last, total)
-        }"""
+            x, a, b = {call}(q, "", "", k0, v0, last, total, cos, sin)
+            next = MatMul(x, w)
+            y, c, d = {call}(next, "", "", k1, v1, last, total, cos, sin)
+        }}""",
+        w=normal((128, 256), scale=0.05),
+        cos=sample["cos"],
+        sin=sample["sin"],
     )
-    for declared in model.graph.output:
-        declared.type.tensor_type.ClearField("shape")
-    calls = [
-        {key: step(batch, new, old, packed=True)[key] for key in ("q", "past_key", "past_value")}
-        | {"mask": np.ones((batch, old + new), np.int64)}
-        for batch, new, old in GROWING
-    ]
+    calls = []
+    for batch, new, old in GROWING:
+        feeds = step(batch, new, old, room, packed=True)
+        calls.append({"q": feeds["q"], "mask": np.ones((batch, old + new), np.int64)})
+        calls[-1] |= dict.fromkeys(["k0", "k1"], feeds["past_key"])
+        calls[-1] |= dict.fromkeys(["v0", "v1"], feeds["past_value"])
     session = agree(model, calls, "compiled", 4e-3, tf32=True)
     assert len(runners(session)) == 1
-    assert launches(session).count("Attention") == 1
+    assert launches(session)[-6:] == ["Attention", "Linear", *["Fusion"] * 3, "Attention"]
 
 
-def test_a_length_that_the_cache_does_not_hold_is_an_error(tier):
-    feeds = step(3, 1, 5) | {"last": np.array([5, 6, 5], "i4")}
+@pytest.mark.parametrize("total", [6, 7])
+def test_a_length_that_the_cache_does_not_hold_is_an_error(total, tier):
+    feeds = step(3, 1, 5) | {"last": np.array([5, 6, 5], "i4"), "total": np.array(total, "i4")}
     with pytest.raises(cuonnx.InvalidArgument, match=r"GroupQueryAttention.*out of range"):
         open_session(grouped(feeds), tier).run(None, present(feeds))
