@@ -34,8 +34,7 @@ def both(request):
 
 def assert_near(actual, expected, most=1e-4):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    error = np.linalg.norm(actual.astype("f8") - expected) / np.linalg.norm(expected.astype("f8"))
-    assert error < most
+    assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < most
 
 
 def assert_agree(session, reference, calls, most=1e-4):
@@ -118,31 +117,33 @@ def test_piper_speaks_as_onnxruntime_does(both):
     assert walks(session) == 1
 
 
-def test_kokoro_agrees_on_each_side_of_its_phases(both):
+def test_kokoro_agrees_on_each_side_of_its_spectrum(both):
     """A phase jumps by a whole turn on a rounding error, so both engines go on from the same."""
     model = onnx.load(speech.fetch(WORK / "speech", ["kokoro"]) / "kokoro.onnx")
-    scope = "/decoder/decoder/generator"
-    phases, strengths = f"{scope}/Where_1_output_0", f"{scope}/Sqrt_output_0"
-    inner = [phases, strengths, "/decoder/decoder/F0_conv/Conv_output_0"]
+    spectrum = "/decoder/decoder/generator/Concat_3_output_0"  # 11 strengths, then 11 phases
+    inner = [spectrum, "/decoder/decoder/F0_conv/Conv_output_0"]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
     whole = oracle(model)
-    (reader,) = (node for node in model.graph.node if phases in node.input)
-    reader.input[list(reader.input).index(phases)] = "phases"
+    for node in model.graph.node:
+        node.input[:] = ["given" if name == spectrum else name for name in node.input]
     model.graph.input.append(
-        onnx.helper.make_tensor_value_info("phases", onnx.TensorProto.FLOAT, [1, 11, "frames"])
+        onnx.helper.make_tensor_value_info("given", onnx.TensorProto.FLOAT, [1, 22, "frames"])
     )
     session, _ = both(model)
+
+    def as_complex(polar):
+        return polar[:, :11] * np.exp(1j * polar[:, 11:])
+
     for length in (5, 8, 12):
         ids = np.pad(np.random.default_rng(length).integers(43, 69, length), 1)  # the letters
         feeds = {"input_ids": ids[None], "style": normal((1, 256), scale=0.1)}
         feeds["speed"] = np.array([1.5], np.float32)
-        waveform, angles, strength, pitch = whole.run(None, feeds)
-        ours = session.run(None, feeds | {"phases": angles})
-        assert_near(ours[3], pitch)
-        # These follow from the sine of the pitch's running sum, which reaches thousands.
-        assert_near(ours[2], strength, 1e-2)
-        assert_near(ours[2] * np.cos(ours[1]), strength * np.cos(angles), 1e-2)
-        assert_near(ours[0], waveform, 1e-2)
+        waveform, polar, pitch = whole.run(None, feeds)
+        ours = session.run(None, feeds | {"given": polar})
+        assert_near(ours[2], pitch)
+        # It follows from the sine of the pitch's running sum, which reaches thousands.
+        assert_near(as_complex(ours[1]), as_complex(polar), 1e-2)
+        assert_near(ours[0], waveform, 1e-3)
     assert walks(session) == 1
 
 
