@@ -37,13 +37,7 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
     has_kernel = target.architecture >= 80 and target.is_coarse(x.dtype)
     # The first product of attention must stay as it is, until the second has been looked at.
     may_fuse = has_kernel and any(size in _WIDTHS for size in x.args[1].shape[-2:])
-    return (_as_one_call(x, uses) if may_fuse else _by_group(x)) or _outer_product(x)
-
-
-def _outer_product(x: Tensor) -> Tensor | None:
-    """Rotary angles are exported as one. In TF32 they would be radians off at late positions."""
-    a, b = x.args
-    return (a * b).broadcast(x.shape) if a.shape[-1] == 1 and x.dtype == FLOAT32 else None
+    return _as_one_call(x, uses) if may_fuse else _by_group(x)
 
 
 def _by_group(x: Tensor) -> Tensor | None:

@@ -42,7 +42,7 @@ class TensorReader:
             self._files[location] = self._map(location)
         data = self._files[location][int(fields.get("offset", 0)) :]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
-        if dtype not in ON_GPU:  # it may be packed
+        if dtype not in ON_GPU and not dtype.name.startswith("float8"):  # It may be packed.
             raw = data[: int(fields.get("length", len(data)))].tobytes()
             inline = onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=raw)
             return onnx.numpy_helper.to_array(inline)

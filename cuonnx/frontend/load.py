@@ -15,6 +15,7 @@ from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, Unsup
 from cuonnx.frontend import functions
 from cuonnx.frontend.initializers import TensorReader
 from cuonnx.frontend.model import Declaration, Graph, Node
+from cuonnx.ops.registry import MICROSOFT
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Graph:
@@ -31,7 +32,8 @@ def load(source: str | os.PathLike[str] | bytes) -> Graph:
 
 
 def _graph_of(model: onnx.ModelProto, tensors: TensorReader) -> Graph:
-    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+    opsets = {MICROSOFT: 1}  # onnxruntime needs no import of its own domain.
+    opsets |= {_domain(entry.domain): entry.version for entry in model.opset_import}
     reader = _GraphReader(opsets, tensors)
     graph = reader.graph(model.graph)
     if reader.unsupported:

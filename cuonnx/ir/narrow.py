@@ -15,6 +15,10 @@ from cuonnx.ir.tensor import Tensor, apply, constant
 INT8: DType = np.dtype(np.int8)
 POWERS_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 NARROW_INTEGERS = frozenset(dtype for dtype in NARROW if "int" in dtype.name)
+# The standard leaves open what a float out of range becomes. Casts agree with the user's `astype`,
+# which wraps in older versions of ml_dtypes and gives 0 in newer ones.
+with np.errstate(all="ignore"):
+    _WRAPS = bool(np.float32(17).astype(ml_dtypes.uint4))
 
 
 def facts(dtype: DType) -> Any:
@@ -43,7 +47,7 @@ def widened(x: Tensor) -> Tensor:
 def narrowed(x: Tensor, dtype: DType, *, saturate: bool = True, rounding: str = "up") -> Tensor:
     """`x` in a narrow type. Only the type that holds powers of two has a choice of `rounding`."""
     if dtype in NARROW_INTEGERS:
-        if x.dtype in FLOATS:  # The standard leaves open what lies outside; ml_dtypes makes it 0.
+        if x.dtype in FLOATS and not _WRAPS:
             x = where((x > facts(dtype).min - 1) & (x < facts(dtype).max + 1), x, 0)
         bits = x.cast(INT32) & (1 << width(dtype)) - 1
     elif dtype == POWERS_OF_TWO:

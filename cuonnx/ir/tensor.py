@@ -10,7 +10,7 @@ import numpy as np
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir import folding
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, NARROW, Array, DType, computed, held
+from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, NARROW, STRING, Array, DType, computed, held
 from cuonnx.ir.expr import Dim, Expr, Shape, product
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
 from cuonnx.ir.sizes import identical, is_one, plain, settled
@@ -295,6 +295,8 @@ def as_tensor(value: Operand, dtype: DType) -> Tensor:
         return value
     if isinstance(value, Expr):
         return from_sizes([value], ()).cast(dtype, rounds=False)
+    if dtype == STRING and value == 0:  # What fills a tensor of strings is the empty one.
+        return constant(np.array("", STRING))
     return constant(np.array(value).astype(computed(dtype)), dtype)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from cuonnx.errors import InvalidArgument, Unsupported
-from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, STRING, Array
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, STRING
 from cuonnx.ir.expr import Dim, ceil_divide
 from cuonnx.ir.functions import floor, iota, maximum, where
 from cuonnx.ir.tensor import Tensor, constant, full, normal_axis
@@ -21,8 +21,6 @@ _ATTRIBUTE_TYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": 
 @op()
 def Constant(**attributes: Any) -> Tensor:
     ((name, value),) = attributes.items()
-    if name == "sparse_value":
-        value = _dense(value)
     return constant(np.asarray(value, _ATTRIBUTE_TYPES.get(name.removesuffix("s"))))
 
 
@@ -68,14 +66,3 @@ def OneHot(indices: Tensor, depth: Dim, values: Tensor, *, axis: int = -1) -> Te
     hot = indices.cast(INT64).unsqueeze(axis)
     chosen = where(hot < 0, hot + depth, hot).equals(iota(depth, axis, hot.rank))
     return where(chosen, values.slice(0, 1, 1), values.slice(0, 0, 1))
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> Array:
-    if sparse.values.external_data or sparse.indices.external_data:
-        raise Unsupported("a sparse tensor cannot have external data")
-    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-    dense = np.full(sparse.dims, "" if values.dtype == STRING else 0, values.dtype)
-    dense.flat[
-        indices if indices.ndim == 1 else np.ravel_multi_index([*indices.T], dense.shape)
-    ] = values
-    return dense

@@ -8,7 +8,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir.dtypes import FLOATS, computed
+from cuonnx.ir.dtypes import FLOAT64, FLOATS
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.functions import gather, iota, pad, where
 from cuonnx.ir.numerical import Fourier
@@ -70,7 +70,8 @@ def STFT(
     if signal.rank != 3 or frame_step < 1 or not 1 <= frame_length <= signal.shape[1]:
         raise InvalidArgument(f"the signals have no frames of {frame_length}, {frame_step} apart")
     starts = iota((signal.shape[1] - frame_length) // frame_step + 1, 0, 2) * frame_step
-    frames = gather(signal, [starts + iota(frame_length)], 1).cast(computed(signal.dtype))
+    # Rounded products can cancel to exactly 0, and models that take a phase then divide 0 by 0.
+    frames = gather(signal, [starts + iota(frame_length)], 1).cast(FLOAT64)
     if window:
         frames *= window.cast(frames.dtype).unsqueeze(1)
     return DFT(frames, onesided=onesided).cast(signal.dtype)

@@ -1,12 +1,14 @@
 """The real compiler, which needs no GPU, on the source that the test double was given."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import cuonnx
 from cuonnx.compiler import Target
 from cuonnx.ir.scalars import SCALARS
-from cuonnx.kernels import cache, nvrtc
+from cuonnx.kernels import cache, nvrtc, nvrtc_worker
 from tests.double import CpuDevice
 from tests.models import transformer, transformer_feeds, vision_model
 from tests.support import FLOAT_TYPES, normal, open_session, parse
@@ -97,8 +99,8 @@ def test_bad_source_is_an_error_with_the_log():
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     monkeypatch.setenv("CUONNX_CACHE_DIR", str(tmp_path / "cache"))
-    calls, real = [], nvrtc._compile
-    monkeypatch.setattr(nvrtc, "_compile", lambda *args: calls.append(args) or real(*args))
+    calls, real = [], nvrtc_worker._compile
+    monkeypatch.setattr(nvrtc_worker, "_compile", lambda *args: calls.append(args) or real(*args))
     return calls
 
 
@@ -122,3 +124,16 @@ def test_a_damaged_entry_is_compiled_again(compilations):
 def test_a_cache_that_cannot_be_written_is_done_without(compilations):
     cache.folder().write_text("a file is in the way")
     assert_compiles([TINY], 90)
+
+
+@pytest.mark.parametrize("python", [sys.executable, "no such program"], ids=["works", "fails"])
+def test_many_kernels_are_shared_among_processes_where_that_works(
+    python, compilations, monkeypatch
+):
+    monkeypatch.setattr(nvrtc.os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(nvrtc, "_LEAST_SHARE", 2)
+    monkeypatch.setattr(sys, "executable", python)
+    texts = [TINY.replace("1", str(n)) for n in range(4)]
+    cubins = nvrtc.compile_all(texts, 90)
+    assert len(compilations) == (4 if python == "no such program" else 2)
+    assert cubins == nvrtc_worker.compile_in_threads(texts, *compilations[0][1:])

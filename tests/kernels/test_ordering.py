@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cuonnx.kernels import nvrtc
+from cuonnx.runtime import batch
 from tests.double import CpuDevice
 from tests.support import normal, open_session, parse
 
@@ -16,7 +17,7 @@ def loaded(monkeypatch):
     codes, load = [], CpuDevice.load
 
     def noting(device, new, *, wide):
-        codes.extend(code for code in new if '.cu"' in code.text)
+        codes.extend(code for code in new if '.cu"' in code.text and code != batch.CODE)
         return load(device, new, wide=wide)
 
     monkeypatch.setattr(CpuDevice, "load", noting)

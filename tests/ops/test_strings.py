@@ -80,3 +80,8 @@ def test_without_pillow_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(cuonnx.Unsupported, match="pip install pillow"):
         open_session(DECODE, "numpy").run(None, {"x": np.zeros(9, "u1")})
+
+
+def test_strings_are_filled_with_the_empty_one():
+    session = open_session("g (string[2,2] x) => (string[] y) { y = Trilu(x) }", "numpy")
+    assert session.run(None, {"x": [["a", "b"], ["c", "d"]]})[0].tolist() == [["a", "b"], ["", "d"]]
