@@ -47,10 +47,11 @@ def _pointwise(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
     row, chunk, lane = elements.end_pass()
     if content(count) % lanes:
         lane = block(f"if ({scope.index(position)} < {scope.index(count)})", lane)
+    start = [f"if (run * {lanes} >= {scope.index(count)}) return;", _WAIT]
     body = [
         f"const Index run = Index(blockIdx.x) * {_BLOCK} + threadIdx.x;",
-        f"if (run * {lanes} >= {scope.index(count)}) return;",
-        _WAIT,
+        # If no thread waited, the next kernel could overtake the previous one.
+        *(start if expr.nonnegative(count - 1) else reversed(start)),
         *row,
         *chunk,
         *packs,

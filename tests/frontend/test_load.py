@@ -1,9 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
 
 import cuonnx
-from tests.support import assert_close, normal, open_session, parse, runners
+from tests.support import assert_close, needs_gpu, normal, open_session, parse, runners
 
 W, X = normal((40, 40)), normal((2, 40), seed=1)
 
@@ -85,6 +87,29 @@ def test_external_data_loads_from_a_bare_file_name(tmp_path, monkeypatch, tier):
     save_external(tmp_path)
     monkeypatch.chdir(tmp_path)
     assert_close(open_session(type(tmp_path)("m.onnx"), tier).run(None, {"x": X})[0], X @ W)
+
+
+@pytest.mark.parametrize("tier", ["numpy", pytest.param("compiled", marks=needs_gpu)])
+def test_weights_of_over_2_gb_are_never_copied_on_the_host(tmp_path, tier):
+    rows = 14_000_000
+    text = "g (int64[N] i) => (float[N,40] y) { x = Gather(table, i)  y = MatMul(x, w) }"
+    model = parse(text)
+    for name, height, offset in [("table", rows, 0), ("w", 40, rows * 160)]:
+        tensor = model.graph.initializer.add(name=name, dims=[height, 40], data_type=1)
+        tensor.data_location = tensor.EXTERNAL
+        for key, value in {"location": "w.bin", "offset": str(offset)}.items():
+            tensor.external_data.add(key=key, value=value)
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    with (tmp_path / "w.bin").open("wb") as file:  # The rest is a hole, and takes no disk.
+        file.seek((rows - 2) * 160)
+        file.write(X.tobytes() + W.tobytes())
+    tracemalloc.start()
+    try:
+        (y,) = open_session(tmp_path / "m.onnx", tier).run(None, {"i": [-2, -1, 5]})
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
+    assert_close(y, np.pad(X @ W, [(0, 1), (0, 0)]))
 
 
 def test_a_hugging_face_cache_of_links_loads(tmp_path):

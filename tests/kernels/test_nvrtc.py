@@ -127,7 +127,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(compilations):
 
 
 @pytest.mark.parametrize("python", [sys.executable, "no such program"], ids=["works", "fails"])
-def test_many_kernels_are_shared_among_processes_where_that_works(
+def test_processes_share_many_kernels_where_that_works(
     python, compilations, monkeypatch
 ):
     monkeypatch.setattr(nvrtc.os, "cpu_count", lambda: 4)
