@@ -1,9 +1,9 @@
-"""Operators that cuonnx does not define, run as the function body that the standard gives them."""
+"""Nodes that run as a function: one of the model's own, or the body that the standard gives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
@@ -16,47 +16,80 @@ from cuonnx.ir.values import Lazy
 from cuonnx.ops import Operator
 from cuonnx.ops.registry import Inline
 
-_HOME = "cuonnx.body"  # a domain in which the inliner takes the body for a model's own function
+# Reads a graph, under a function's own opsets.
+Reader: TypeAlias = Callable[[onnx.GraphProto, Iterable[onnx.OperatorSetIdProto]], Graph]
 
 
-def expansion(
-    node: onnx.NodeProto,
-    domain: str,
-    opsets: Mapping[str, int],
-    read: Callable[[onnx.ModelProto], Graph],
-) -> Operator | None:
-    if not onnx.defs.has(node.op_type, opsets.get(domain, 0), domain):
+def local(node: onnx.NodeProto, function: onnx.FunctionProto, read: Reader) -> Operator:
+    graph = read(_bound(function, node, function.attribute_proto), function.opset_import)
+    return _calling(lambda inputs: graph)
+
+
+def standard(node: onnx.NodeProto, domain: str, opset: int, read: Reader) -> Operator | None:
+    if not onnx.defs.has(node.op_type, opset, domain):
         return None
-    schema: Any = onnx.defs.get_schema(node.op_type, opsets[domain], domain)
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
     if not (schema.has_function or schema.has_context_dependent_function):
         return None
     call = onnx.NodeProto()
     call.CopyFrom(node)  # The original would keep the whole file in memory.
-    given = {attribute.name for attribute in call.attribute}
-    defaults = (a.default_value for name, a in schema.attributes.items() if name not in given)
-    call.attribute.extend(default for default in defaults if default.type)
-    call.input[:] = [name and f"input {n}" for n, name in enumerate(call.input)]
-    call.output[:] = [f"output {n}" for n in range(len(call.output))]
+    defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
 
-    def expand(*inputs: Lazy, inline: Inline, **attributes: Any) -> list[Lazy]:
-        body = _body(schema, opsets[domain], call, inputs)
-        present = [x for name, x in zip(call.input, inputs, strict=False) if name]
-        return inline(read(_inlined(call, body, opsets)))(*present)
+    def graph_for(inputs: Sequence[Lazy]) -> Graph:
+        body = _body(schema, opset, call, inputs)
+        return read(_bound(body, call, defaults), body.opset_import)
 
-    return Operator(expand)
+    return _calling(graph_for)
 
 
-def _body(schema: Any, opset: int, call: onnx.NodeProto, inputs: tuple[Lazy, ...]) -> Any:
+def _calling(graph_for: Callable[[Sequence[Lazy]], Graph]) -> Operator:
+    def call(*inputs: Lazy, inline: Inline, **attributes: Any) -> list[Lazy]:
+        graph = graph_for(inputs)
+        return inline(graph)(*inputs, *[None] * (len(graph.inputs) - len(inputs)))
+
+    return Operator(call)
+
+
+def _bound(
+    function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Iterable[onnx.AttributeProto]
+) -> onnx.GraphProto:
+    """The function as a graph, with the attributes of one call. onnx's inliner loses defaults."""
+    inputs, outputs = (
+        [*map(helper.make_empty_tensor_value_info, names)]
+        for names in (function.input, function.output[: len(call.output)])
+    )
+    graph = helper.make_graph(function.node, function.name, inputs, outputs)
+    _substitute(graph, {attribute.name: attribute for attribute in (*defaults, *call.attribute)})
+    return graph
+
+
+def _substitute(graph: onnx.GraphProto, values: Mapping[str, onnx.AttributeProto]) -> None:
+    for node in graph.node:
+        for n, attribute in reversed(list(enumerate(node.attribute))):
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference in values:
+                attribute.CopyFrom(values[reference])
+                attribute.name = name
+            elif reference:
+                del node.attribute[n]
+            elif attribute.HasField("g"):
+                _substitute(attribute.g, values)
+
+
+def _body(
+    schema: Any, opset: int, call: onnx.NodeProto, inputs: Sequence[Lazy]
+) -> onnx.FunctionProto:
     """Some depend on the types of the inputs. One is written for each of a few opsets."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((n for n in versions if n <= opset), default=min(versions))
+    body = onnx.FunctionProto()
     if schema.has_context_dependent_function:
         types = [_type(x) for x in (*inputs, *[None] * (len(call.input) - len(inputs)))]
         build = schema.get_context_dependent_function_with_opset_version
-        data = build(version, call.SerializeToString(), types)
+        body.ParseFromString(build(version, call.SerializeToString(), types))
     else:
-        data = schema.get_function_with_opset_version(version)
-    if not (body := onnx.FunctionProto.FromString(data)).node:
+        body.ParseFromString(schema.get_function_with_opset_version(version))
+    if not body.node:
         raise InvalidGraph("the standard does not define it for these inputs and attributes")
     return body
 
@@ -67,21 +100,3 @@ def _type(x: Lazy) -> bytes:
     shape = [size if isinstance(size, int) else None for size in map(plain, x.shape)]
     element = helper.np_dtype_to_tensor_dtype(x.dtype)
     return bytes(helper.make_tensor_type_proto(element, shape).SerializeToString())
-
-
-def _inlined(call: onnx.NodeProto, body: Any, opsets: Mapping[str, int]) -> onnx.ModelProto:
-    from onnx.inliner import inline_local_functions
-
-    versions = {**opsets, **{entry.domain: entry.version for entry in body.opset_import}, _HOME: 1}
-    inputs, outputs = (
-        [helper.make_empty_tensor_value_info(name) for name in names if name]
-        for names in (call.input, call.output)
-    )
-    model = helper.make_model(
-        helper.make_graph([call], "body", inputs, outputs),
-        opset_imports=[helper.make_opsetid(*entry) for entry in versions.items()],
-        functions=[body],
-    )
-    model.graph.node[0].domain = model.functions[0].domain = _HOME
-    model.functions[0].name = call.op_type
-    return inline_local_functions(model)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import graphlib
 import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +17,17 @@ from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, Unsup
 from cuonnx.frontend import functions
 from cuonnx.frontend.initializers import TensorReader
 from cuonnx.frontend.model import Declaration, Graph, Node
-from cuonnx.ops.registry import MICROSOFT
+from cuonnx.ops.registry import MICROSOFT, Operator
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Graph:
     path = None if isinstance(source, bytes) else Path(source)
     model = _parse(source if isinstance(source, bytes) else _read(Path(source)), path)
-    if model.functions:
-        from onnx.inliner import inline_local_functions
-
-        model = inline_local_functions(model)
-    graph = _graph_of(model, TensorReader(path))
+    local = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+    reader = _GraphReader({}, TensorReader(path), local)
+    graph = reader.whole(model.graph, model.opset_import)
     if graph.outer_values:
         raise InvalidGraph(f"nothing in the graph defines {list(graph.outer_values)}")
-    return graph
-
-
-def _graph_of(model: onnx.ModelProto, tensors: TensorReader) -> Graph:
-    opsets = {MICROSOFT: 1}  # onnxruntime needs no import of its own domain.
-    opsets |= {_domain(entry.domain): entry.version for entry in model.opset_import}
-    reader = _GraphReader(opsets, tensors)
-    graph = reader.graph(model.graph)
-    if reader.unsupported:
-        raise Unsupported("unsupported operators: " + ", ".join(sorted(reader.unsupported)))
     return graph
 
 
@@ -70,32 +60,54 @@ def _parse(data: bytes, path: Path | None) -> onnx.ModelProto:
     raise InvalidProtobuf(f"{path or 'the given data'} is not an ONNX model: {cause}")
 
 
+@dataclass(frozen=True)
 class _GraphReader:
-    def __init__(self, opsets: dict[str, int], tensors: TensorReader) -> None:
-        self._opsets = opsets
-        self._tensors = tensors
-        self.unsupported: set[str] = set()
+    opsets: Mapping[str, int]
+    tensors: TensorReader
+    functions: Mapping[
+        tuple[str, str, str], onnx.FunctionProto | None
+    ]  # None while it is being read
+    unsupported: set[str] = field(default_factory=set)
+
+    def whole(self, proto: onnx.GraphProto, imports: Iterable[onnx.OperatorSetIdProto]) -> Graph:
+        """A graph of which every operator is supported."""
+        reader = replace(self, unsupported=set())
+        graph = reader.under(proto, imports)
+        if reader.unsupported:
+            raise Unsupported("unsupported operators: " + ", ".join(sorted(reader.unsupported)))
+        return graph
+
+    def under(self, proto: onnx.GraphProto, imports: Iterable[onnx.OperatorSetIdProto]) -> Graph:
+        opsets = {MICROSOFT: 1, **self.opsets}  # onnxruntime needs no import of its own domain.
+        opsets |= {_domain(entry.domain): entry.version for entry in imports}
+        return replace(self, opsets=opsets).graph(proto)
 
     def graph(self, proto: onnx.GraphProto) -> Graph:
-        sparse = {t.values.name: self._tensors.dense(t) for t in proto.sparse_initializer}
+        sparse = {t.values.name: self.tensors.dense(t) for t in proto.sparse_initializer}
         return Graph(
             inputs=tuple(map(_declaration, proto.input)),
             outputs=tuple(map(_declaration, proto.output)),
-            initializers={tensor.name: self._tensors(tensor) for tensor in proto.initializer}
+            initializers={tensor.name: self.tensors(tensor) for tensor in proto.initializer}
             | sparse,
             nodes=_sorted([*filter(None, map(self._node, proto.node))]),
         )
 
-    def _function_body(self, model: onnx.ModelProto) -> Graph:
-        return _graph_of(model, self._tensors)
+    def _operator(self, proto: onnx.NodeProto, domain: str, opset: int) -> Operator | None:
+        if (name := (domain, proto.op_type, proto.overload)) in self.functions:
+            if (function := self.functions[name]) is None:
+                raise InvalidGraph(f"the function {proto.op_type!r} calls itself")
+            inside = replace(self, functions={**self.functions, name: None})
+            return functions.local(proto, function, inside.under)
+        if own := ops.find(domain, proto.op_type, opset):
+            return own
+        later = replace(self, functions={})  # It outlives the loading, which the file must not.
+        return functions.standard(proto, domain, opset, later.whole)
 
     def _node(self, proto: onnx.NodeProto) -> Node | None:
         domain = _domain(proto.domain)
-        opset = self._opsets.get(domain, 0)
+        opset = self.opsets.get(domain, 0)
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-        operator = ops.find(domain, proto.op_type, opset) or functions.expansion(
-            proto, domain, self._opsets, self._function_body
-        )
+        operator = self._operator(proto, domain, opset)
         if operator is None:
             self.unsupported.add(f"{domain}.{proto.op_type} (opset {opset})".lstrip("."))
             return None
@@ -109,9 +121,9 @@ class _GraphReader:
         value = onnx.helper.get_attribute_value(proto)
         match proto.type:
             case proto.TENSOR:
-                return self._tensors(value)
+                return self.tensors(value)
             case proto.SPARSE_TENSOR:
-                return self._tensors.dense(value)
+                return self.tensors.dense(value)
             case proto.GRAPH:
                 return self.graph(value)
             case proto.STRING:
@@ -127,9 +139,9 @@ def _domain(name: str) -> str:
 
 def _declaration(proto: onnx.ValueInfoProto) -> Declaration:
     inner, spelling = proto.type, "{}"
-    for field, word in (("optional_type", "optional"), ("sequence_type", "seq")):
-        if inner.HasField(field):
-            inner, spelling = getattr(inner, field).elem_type, spelling.format(word + "({})")
+    for kind, word in (("optional_type", "optional"), ("sequence_type", "seq")):
+        if inner.HasField(kind):
+            inner, spelling = getattr(inner, kind).elem_type, spelling.format(word + "({})")
     if (kind := inner.WhichOneof("value")) not in ("tensor_type", None):
         raise Unsupported(f"{proto.name!r} holds a {kind}, where only tensors are supported")
     tensor = inner.tensor_type

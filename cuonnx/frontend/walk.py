@@ -136,6 +136,7 @@ class _Subgraph:
     def __init__(self, walker: _Walker, graph: Graph) -> None:
         self._walker, self._graph = walker, graph
         self.declared = [(d.dtype or FLOAT32, d.shape or ()) for d in graph.outputs]
+        self.ranks = [len(d.shape or ()) for d in graph.inputs]
 
     def __call__(self, *inputs: Lazy) -> list[Lazy]:
         graph = self._graph

@@ -51,6 +51,7 @@ def Loop(
 ) -> list[Lazy]:
     program, outer = body.detached()
     count, declared = len(initial), body.declared
+    turn_shape, going_shape = ((1,) * rank for rank in body.ranks[:2])
 
     def loop(machine: Machine, turns: Value, going: Value, *values: Value) -> list[Value]:
         # Counters and limits come to the host once, so that no turn has to wait for them.
@@ -61,9 +62,8 @@ def Loop(
         for turn in itertools.count() if turns is None else range(machine.to_host(turns).item()):
             if not going.item():
                 break
-            again, *results = machine.run(
-                program, [np.array(turn, INT64), going, *carried, *others]
-            )
+            first = np.array(turn, INT64).reshape(turn_shape), going.reshape(going_shape)
+            again, *results = machine.run(program, [*first, *carried, *others])
             going = machine.to_host(again)
             carried = results[:count]
             collected.append(results[count:])

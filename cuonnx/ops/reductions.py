@@ -72,6 +72,8 @@ def _position(x: Tensor, extreme: str, axis: int, last: int) -> Tensor:
 @op(since=13)
 def Hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = x.axis(axis)
+    if 0 in x.shape:
+        return x
     return iota(x.shape[axis], axis, x.rank).equals(ArgMax(x, axis=axis)).cast(x.dtype)
 
 

@@ -41,6 +41,7 @@ from cuonnx.ir.values import Lazy, Stored
 
 class Subgraph(Protocol):
     declared: Sequence[tuple[DType, Sequence[object]]]  # the type and shape of each output
+    ranks: Sequence[int]  # that it declares for its inputs
 
     def __call__(self, *inputs: Lazy) -> list[Lazy]:
         """Walk it here and now."""

@@ -111,9 +111,9 @@ class CompiledStage:
         device, transfers = gpu.device, gpu.transfers
         bucket = self._bucket(self._rounding.key(sizes), self._favourite(sizes, warm_up))
         addresses = bucket.place.addresses
+        gpu.unchecked[self._launcher.faults] = None
         gpu.arena.write_sizes(sizes)
         transfers.upload_all([(addresses[x], values[key]) for key, x in self.plan.inputs.items()])
-        gpu.unchecked[self._launcher.faults] = None
         self._launch(bucket, warm_up)
 
         results, waits = {}, False

@@ -127,9 +127,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(compilations):
 
 
 @pytest.mark.parametrize("python", [sys.executable, "no such program"], ids=["works", "fails"])
-def test_processes_share_many_kernels_where_that_works(
-    python, compilations, monkeypatch
-):
+def test_processes_share_many_kernels_where_that_works(python, compilations, monkeypatch):
     monkeypatch.setattr(nvrtc.os, "cpu_count", lambda: 4)
     monkeypatch.setattr(nvrtc, "_LEAST_SHARE", 2)
     monkeypatch.setattr(sys, "executable", python)

@@ -168,3 +168,12 @@ def test_an_operator_without_a_definition_runs_as_its_function_body(tier):
     for rows in (4, 9):
         agree(session, model, {"x": normal((rows, 5)), "c": np.arange(rows) % 5})
     assert walks(session) == 1
+
+
+def test_a_body_that_declares_its_counter_as_a_vector_gets_one(tier):
+    model = parse("""g (int64 n, bool go) => (int64[N,1] y) {
+        y = Loop(n, go) <body = b (int64[1] i, bool c) => (bool d, int64[1] j) {
+            d = Identity(c)  j = Neg(i)
+        }>
+    }""")
+    agree(open_session(model, tier), model, {"n": np.array(3), "go": np.array(True)})

@@ -98,3 +98,8 @@ def test_argmax_takes_the_first_of_equals_and_sees_nan(tier):
     model = "g (float[N,4] x) => (int64[N] y) { y = ArgMax<axis=1, keepdims=0>(x) }"
     x = np.float32([[1, 7, 7, 0], [1, 2, np.nan, 9], [-np.inf] * 4])
     assert open_session(model, tier).run(None, {"x": x})[0].tolist() == [1, 2, 0]
+
+
+def test_hardmax_of_nothing_is_nothing():
+    session = open_session("g (float[A,B] x) => (float[A,B] y) { y = Hardmax(x) }", "numpy")
+    assert session.run(None, {"x": np.zeros((2, 0), "f")})[0].shape == (2, 0)
