@@ -31,7 +31,7 @@ class Stage:
 
 def split(outputs: Sequence[Tensor], best: Tier) -> tuple[list[Stage], list[int]]:
     """The stages in order, and the key of each output."""
-    # Views and leaves cost nothing, so each stage that uses one has its own.
+    # Views, leaves and work on weights cost nothing in a call, so each stage has its own.
     order = graph.ordered(outputs)
     place: dict[Tensor, tuple[int, Tier]] = {}
     reasons = defaultdict(list)
@@ -39,6 +39,8 @@ def split(outputs: Sequence[Tensor], best: Tier) -> tuple[list[Stage], list[int]
         if x.args and not isinstance(x.op, p.View):
             tier, reason = _tier(x, best)
             before = [place[arg.base] for arg in x.args if arg.base in place]
+            if x.static and tier == best and not before:
+                continue
             place[x] = (max((n + (other != tier) for n, other in before), default=0), tier)
             if tier != best:
                 reasons[place[x]].append(f"{x.origin}: {reason}")

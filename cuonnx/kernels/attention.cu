@@ -189,7 +189,8 @@ struct Partials {
             }
         };
         each_run([&](unsigned query, unsigned column) {
-            const auto own = Merged<T>::template of<Sharers>(Sharers, column, [&](int n) { return &of_warps[n * QUERIES + query]; });
+            const auto of_warp = [&](int n) { return &of_warps[n * QUERIES + query]; };
+            const auto own = Merged<T>::template of<Sharers>(Sharers, column, of_warp);
             if (!MaySplit || parts == 1) return own.template finish<ZeroesNaN>(out[first_query + query] + column);
             own.sums.store(of_block[query].result + column);
             if (column == 0) of_block[query].largest = own.largest, of_block[query].total = own.total;
@@ -200,7 +201,8 @@ struct Partials {
             sync_cluster();
             if (part == 0)
                 each_run([&](unsigned query, unsigned column) {
-                    const auto all = Merged<T>::template of<MOST_PARTS>(parts, column, [&](int n) { return in_block(&of_block[query], n); });
+                    const auto of_part = [&](int n) { return in_block(&of_block[query], n); };
+                    const auto all = Merged<T>::template of<MOST_PARTS>(parts, column, of_part);
                     all.template finish<ZeroesNaN>(out[first_query + query] + column);
                 });
             sync_cluster();  // Shared memory must last until the first block has read it.
@@ -269,7 +271,8 @@ DEVICE void attend(
         progress.accumulate(scores, buffer.values, first_own);
 
         if (start + stride >= k.count) break;
-        const bool rest_is_hidden = start + stride >= horizon && fminf(progress.largest[0], progress.largest[1]) > hidden;
+        const bool rest_is_hidden =
+            start + stride >= horizon && fminf(progress.largest[0], progress.largest[1]) > hidden;
         if (__syncthreads_and(rest_is_hidden)) break;
         fetch(start + 2 * stride);
     }

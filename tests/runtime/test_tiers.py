@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cuonnx
-from tests.support import assert_close, normal, open_session, runners
+from tests.support import assert_close, normal, open_session, parse, plans, runners
 
 THROUGH_TEXT = """g (float[N] x) => (float[N] y, string[N] text) {
     doubled = Add(x, x)  text = Cast<to=8>(doubled)  parsed = Cast<to=1>(text)
@@ -63,3 +63,17 @@ def test_outputs_follow_the_feeds_onto_the_device(best):
     results = session.run(None, {"a": device.xp.asarray(a)[::-1], "b": a})
     assert all(map(device.owns, results))
     assert_close(device.to_host(results[0]), a[::-1] + a)
+
+
+def test_a_later_stage_has_its_own_weights_and_keeps_them_packed():
+    text = """g (float[N,2,2] x) => (float[] y) <float step = {0.5}, int64[1] one = {1}> {
+        w = DequantizeLinear(codes, step)  e = Exp(x)  d = Det(e)  column = Unsqueeze(d, one)
+        y = Mul(column, w)
+    }"""
+    codes, x = np.arange(4096).astype("i1"), normal((3, 2, 2))
+    session = open_session(parse(text, codes=codes))
+    assert_close(
+        session.run(None, {"x": x})[0], np.linalg.det(np.exp(x))[:, None] * codes / 2, 1e-4
+    )
+    assert [len(plan.inputs) for plan in plans(session)] == [1, 1]
+    assert session._engine.gpu.weights.size == codes.nbytes
