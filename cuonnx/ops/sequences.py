@@ -75,7 +75,9 @@ def SplitToSequence(
         raise InvalidArgument(f"cannot split {total} into parts of {list(lengths)}")
     starts = accumulate(lengths, initial=0)
     parts = [x.slice(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
-    return [parts if split or keepdims else [part.squeeze(axis) for part in parts]]
+    # PyTorch spells `unbind` with a split of 1, and onnxruntime heeds `keepdims` there too.
+    drops_axis = not keepdims and (not split or (split.rank == 0 and split.scalar == 1))
+    return [[part.squeeze(axis) for part in parts] if drops_axis else parts]
 
 
 @op(since=11)

@@ -177,3 +177,12 @@ def test_a_body_that_declares_its_counter_as_a_vector_gets_one(tier):
         }>
     }""")
     agree(open_session(model, tier), model, {"n": np.array(3), "go": np.array(True)})
+
+
+@pytest.mark.parametrize("split", ["", ", one", ", ones"])
+def test_splitting_into_single_rows_drops_the_axis_as_in_onnxruntime(split):
+    model = parse(f"""g (float[2,3] x) => (seq(float[]) s)
+        <int64 one = {{1}}, int64[2] ones = {{1, 1}}>
+        {{ s = SplitToSequence<keepdims=0>(x{split}) }}
+    """)
+    agree(open_session(model, "numpy"), model, {"x": normal((2, 3))})
