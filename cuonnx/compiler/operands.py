@@ -61,7 +61,7 @@ def matrix(x: Tensor) -> Matrix | None:
     batch = [(n, stride) for n, stride in zip(x.shape[:-2], view.strides, strict=False) if n != 1]
     step = expected = batch[-1][1] if batch else 0
     for size, stride in reversed(batch):
-        if stride != expected or not nonnegative(stride):
+        if stride != expected or not (nonnegative(stride) or _runs_forwards(x)):
             return None
         expected *= size
     for by_rows, outer, inner in ((True, -2, -1), (False, -1, -2)):
@@ -118,6 +118,15 @@ def lay_out(x: Tensor) -> Tensor | None:
 
 def _address(x: Tensor, index: Index) -> Dim:
     return flatten(base_index(x, index), x.base.shape)
+
+
+def _runs_forwards(x: Tensor) -> bool:
+    """Then no stride is negative, even if a size such as `n // 5 - 1` hides that."""
+    while isinstance(x.op, p.View):
+        if isinstance(x.op, p.Slice) and min(x.op.steps) < 0:
+            return False
+        x = x.args[0]
+    return True
 
 
 def _copy(x: Tensor) -> Tensor:

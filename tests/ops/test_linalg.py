@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import FLOAT_TYPES, assert_close, launches, normal, open_session, parse
+from tests.support import FLOAT_TYPES, assert_close, launches, normal, open_session, oracle, parse
 
 SHAPES = [
     ((5, 7), (7, 3)),
@@ -117,3 +117,15 @@ def test_products_of_slices_read_the_right_rows(tier):
 def test_determinants_are_numpys(shape, tier):
     session, x = open_session("g (float[] x) => (float[] y) { y = Det(x) }", tier), normal(shape)
     assert_close(session.run(None, {"x": x})[0], np.linalg.det(x.astype("f8")))
+
+
+def test_a_batch_of_products_whose_length_is_left_by_a_convolution(tier):
+    text = """g (float[B,2,N] x) => (float[] y) {
+        a = Conv<strides=[5]>(x, w)  b = Transpose<perm=[0,2,1]>(a)  c = MatMul(b, a)
+        y = MatMul(c, b)
+    }"""
+    model = parse(text, w=normal((4, 2, 10), scale=0.2))
+    session = open_session(model, tier)
+    for length in (40, 73):
+        feeds = {"x": normal((3, 2, length))}
+        assert_close(session.run(None, feeds)[0], oracle(model).run(None, feeds)[0], 1e-4)
