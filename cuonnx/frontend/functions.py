@@ -82,21 +82,28 @@ def _body(
     """Some depend on the types of the inputs. One is written for each of a few opsets."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((n for n in versions if n <= opset), default=min(versions))
+    if not schema.has_context_dependent_function:
+        return _parsed(schema.get_function_with_opset_version(version))
+    build = schema.get_context_dependent_function_with_opset_version
+    inputs = (*inputs, *[None] * (len(call.input) - len(inputs)))
+    # A few need exact sizes, which cost a walk each. Those of the weights may be enough.
+    for free in (len(inputs), 1, 0):
+        types = [_type(x, exact=n >= free) for n, x in enumerate(inputs)]
+        if (body := _parsed(build(version, call.SerializeToString(), types))).node:
+            return body
+    raise InvalidGraph("the standard does not define it for these inputs and attributes")
+
+
+def _parsed(data: bytes) -> onnx.FunctionProto:
     body = onnx.FunctionProto()
-    if schema.has_context_dependent_function:
-        types = [_type(x) for x in (*inputs, *[None] * (len(call.input) - len(inputs)))]
-        build = schema.get_context_dependent_function_with_opset_version
-        body.ParseFromString(build(version, call.SerializeToString(), types))
-    else:
-        body.ParseFromString(schema.get_function_with_opset_version(version))
-    if not body.node:
-        raise InvalidGraph("the standard does not define it for these inputs and attributes")
+    body.ParseFromString(data)
     return body
 
 
-def _type(x: Lazy) -> bytes:
+def _type(x: Lazy, *, exact: bool) -> bytes:
     if not isinstance(x, Tensor):
         return b""
-    shape = [size if isinstance(size, int) else None for size in map(plain, x.shape)]
+    sizes = map(int if exact else plain, x.shape)
+    shape = [size if isinstance(size, int) else None for size in sizes]
     element = helper.np_dtype_to_tensor_dtype(x.dtype)
     return bytes(helper.make_tensor_type_proto(element, shape).SerializeToString())

@@ -1,10 +1,10 @@
-"""A model's own functions."""
+"""A model's own functions, and those of the standard."""
 
 import numpy as np
 import pytest
 
 import cuonnx
-from tests.support import assert_close, open_session
+from tests.support import assert_close, open_session, parse
 
 HEADER = '<ir_version: 10, opset_import: ["" : 20, "own" : 1]>'
 X = np.float32([[[-4, 2], [1, 3]]])
@@ -53,3 +53,12 @@ def test_recursion_and_unknown_operators_are_refused_on_loading():
         open_session(model("y = own.F(x)", "F (x) => (y) { y = own.F(x) }"), "numpy")
     with pytest.raises(cuonnx.Unsupported, match=r"Odd .*Odder"):
         open_session(model("a = Odd(x)  y = own.F(a)", "F (x) => (y) { y = Odder(x) }"), "numpy")
+
+
+def test_a_standard_body_that_needs_its_sizes_gets_them():
+    text = """g (float[B,C,L] x, float[C,1,K] w) => (float[] y, float[] state) {
+        y, state = CausalConvWithState(x, w)
+    }"""
+    y, state = open_session(parse(text, opset=27), "numpy").run(None, {"x": X, "w": [[[1, 2]]] * 2})
+    assert_close(y, [[[-8, 0], [2, 7]]])
+    assert_close(state, X[..., 1:])
