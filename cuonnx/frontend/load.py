@@ -64,9 +64,8 @@ def _parse(data: bytes, path: Path | None) -> onnx.ModelProto:
 class _GraphReader:
     opsets: Mapping[str, int]
     tensors: TensorReader
-    functions: Mapping[
-        tuple[str, str, str], onnx.FunctionProto | None
-    ]  # None while it is being read
+    # By domain, name and overload. One that is being read is None.
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto | None]
     unsupported: set[str] = field(default_factory=set)
 
     def whole(self, proto: onnx.GraphProto, imports: Iterable[onnx.OperatorSetIdProto]) -> Graph:

@@ -14,6 +14,7 @@ from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, UINT64, Array
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.folding import is_small, known_array
+from cuonnx.ir.functions import iota
 from cuonnx.ir.program import ENTROPY, Bits, Place, Segment, freeze
 from cuonnx.ir.sizes import Guards
 from cuonnx.ir.tensor import Tensor, as_tensor, make
@@ -60,7 +61,7 @@ class Recorder:
         entropy = make(p.Input(ENTROPY), [], (2,), UINT64)
         if seed is None:
             return entropy + self._draws * as_tensor(2**32, UINT64)
-        is_count = make(p.Iota(), [], (2,), INT64).cast(UINT64)
+        is_count = iota(2).cast(UINT64)
         return entropy * is_count + (1 - is_count) * int(np.float64(seed).view(UINT64))
 
     def read(self, x: Tensor, live: Callable[[], list[Tensor]]) -> list[Any]:

@@ -130,6 +130,14 @@ def take(source: Tensor, indices: Tensor, axis: int) -> Tensor:
     return gather(source, [indices], axis)
 
 
+def flip_within(x: Tensor, lengths: Tensor, axis: int) -> Tensor:
+    """The first steps of each sequence, turned round. Time and the batch are the first two axes."""
+    time, batch = iota(x.shape[axis], axis, 2), iota(x.shape[1 - axis], 1 - axis, 2)
+    length = lengths.unsqueeze(axis)
+    time = where(time < length, length - 1 - time, time)
+    return gather(x, [batch, time] if axis else [time, batch])
+
+
 def convolve(
     x: Tensor,
     weights: Tensor,

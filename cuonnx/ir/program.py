@@ -6,13 +6,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType, held
 from cuonnx.ir.sizes import plain
-from cuonnx.ir.tensor import Tensor
+from cuonnx.ir.tensor import Tensor, empty
 from cuonnx.ir.values import Key, Procedure, Stored
 
 ENTROPY = ""  # the key of a call's two random words: the session's, and a count. No feed has it.
@@ -65,8 +63,7 @@ def freeze(outputs: Sequence[Tensor], ready: Mapping[Tensor, int]) -> tuple[Tens
     def copy(x: Tensor, op: p.Primitive, args: Sequence[Tensor]) -> Tensor:
         shape, dtype = tuple(map(plain, x.shape)), held(x.dtype)
         if 0 in shape:  # An input that might have been empty has turned out to be.
-            zero = p.Constant(np.zeros((1,) * len(shape), dtype))
-            op, args = p.Broadcast(), [Tensor(zero, [], zero.array.shape, dtype)]
+            op, args = p.Broadcast(), empty(shape, dtype).args
         elif isinstance(op, p.Concat):
             args = [arg for arg in args if 0 not in arg.shape]
         if isinstance(op, p.Reshape | p.Broadcast | p.Concat) and shape == args[0].shape:

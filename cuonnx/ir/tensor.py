@@ -125,6 +125,9 @@ class Tensor:
         steps = tuple(step if n == axis else 1 for n in range(self.rank))
         return make(p.Slice(put((0,) * self.rank, axis, start), steps), [self], shape, self.dtype)
 
+    def flip(self, axis: int) -> Tensor:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
     def broadcast(self, shape: Iterable[Dim]) -> Tensor:
         shape = tuple(shape)
         if identical(shape, self.shape):
@@ -256,12 +259,15 @@ def make(op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType) ->
     if not isinstance(op, _CARRIERS | p.Concat):
         any(0 in arg.shape for arg in args)  # for the guards
     if 0 in _own_sizes(op, args, shape):
-        zero = constant(np.zeros((1,) * len(shape), dtype))
-        return Tensor(p.Broadcast(), [zero], tuple(0 if n == 0 else n for n in shape), dtype)
+        return empty(tuple(0 if n == 0 else n for n in shape), dtype)
     shape = tuple(map(settled, shape))
     if not isinstance(op, p.Input) and (folded := folding.fold(op, args, shape, dtype)):
         return Tensor(folded, [], shape, dtype)
     return Tensor(op, args, shape, dtype)
+
+
+def empty(shape: Shape, dtype: DType) -> Tensor:
+    return Tensor(p.Broadcast(), [constant(np.zeros((1,) * len(shape), dtype))], shape, dtype)
 
 
 def _own_sizes(op: p.Primitive, args: Sequence[Tensor], shape: Shape) -> list[Dim]:

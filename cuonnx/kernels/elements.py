@@ -106,10 +106,10 @@ class Elements:
 
         def if_any(kind: str, load: str, zero: str) -> str:
             """A piece of a Concat may be empty."""
-            doubts = [scope.index(size) for size in x.shape if not nonnegative(size - 1)]
-            if not (doubts and isinstance(x.op, p.Input | p.View | p.Cast)):
+            if not isinstance(x.op, p.Input | p.View | p.Cast):
                 return load
-            return f"{' && '.join(doubts)} ? ({kind}){load} : ({kind}){zero}"
+            doubts = [scope.index(size) for size in x.shape if not nonnegative(size - 1)]
+            return f"{' && '.join(doubts)} ? ({kind}){load} : ({kind}){zero}" if doubts else load
 
         if start is None:
             load = if_any(kind, f"{scope.pointer(x)}[{scope.index(address)}]", "0")

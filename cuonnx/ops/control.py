@@ -88,7 +88,7 @@ def Scan(
     for n, x in enumerate(inputs[count:]):
         axis = x.axis(scan_input_axes[n] if scan_input_axes else 0)
         x = x.permute([axis, *(other for other in range(x.rank) if other != axis)])
-        rows.append(_reversed(x) if scan_input_directions and scan_input_directions[n] else x)
+        rows.append(x.flip(0) if scan_input_directions and scan_input_directions[n] else x)
     if any(x.shape[0] != rows[0].shape[0] for x in rows):
         raise InvalidArgument("the scanned inputs differ in length")
     program, outer = body.detached()
@@ -100,7 +100,7 @@ def Scan(
     results = defer(scan, [*inputs[:count]], rows, *outer)
     for n, y in enumerate(results[count:]):
         assert isinstance(y, Tensor)
-        y = _reversed(y) if scan_output_directions and scan_output_directions[n] else y
+        y = y.flip(0) if scan_output_directions and scan_output_directions[n] else y
         order = [*range(1, y.rank)]
         order.insert(normal_axis(scan_output_axes[n] if scan_output_axes else 0, y.rank), 0)
         results[count + n] = y.permute(order)
@@ -118,7 +118,7 @@ def _batched_scan(
 ) -> list[Lazy]:
     count = _state_count(inputs, num_scan_inputs)
     program, outer = body.detached()
-    declared = body.declared[count:]
+    declared = body.declared
     steps = [-1 if backwards else 1 for backwards in directions or [0] * num_scan_inputs]
 
     def scan(machine: Machine, lengths: Value, arrays: Value, *outer: Value) -> list[Value]:
@@ -127,14 +127,13 @@ def _batched_scan(
         for n, length in enumerate([longest] * batch if lengths is None else lengths.tolist()):
             rows = [x[n, :length][::step] for x, step in zip(arrays[count:], steps, strict=True)]
             states = [x[n, ...] for x in arrays[:count]]
-            results = _scanned(machine, program, states, rows, outer, declared)
-            for y in results[count:]:
-                results.append(padded := machine.xp.zeros_like(y, shape=(longest, *y.shape[1:])))
-                padded[:length] = results.pop(count)
+            results = _scanned(machine, program, states, rows, outer, declared[count:])
+            for place, y in enumerate(results[count:], count):
+                results[place] = machine.xp.zeros_like(y, shape=(longest, *y.shape[1:]))
+                results[place][:length] = y
             collected.append(results)
-        return _stacked(machine, collected, body_outputs)
+        return _stacked(machine, collected, declared)
 
-    body_outputs = body.declared
     return defer(scan, lengths, [*inputs], *outer)
 
 
@@ -176,10 +175,6 @@ def joined(machine: Machine, how: str, arrays: Sequence[Array], axis: int) -> Ar
     if arrays[0].dtype not in ON_GPU or all(type(array) is np.ndarray for array in arrays):
         return getattr(np, how)(arrays, axis)
     return machine.to_device(getattr(machine.xp, how)([*map(machine.to_device, arrays)], axis))
-
-
-def _reversed(x: Tensor) -> Tensor:
-    return x.slice(0, x.shape[0] - 1, x.shape[0], -1)
 
 
 def _is_counter(value: Value) -> bool:

@@ -119,7 +119,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
     paired = x.slice(3, 0, 2 * pairs).reshaped(put((*rows, pairs, pairs), axis, 2))
     cos, sin = (y.broadcast((*rows, pairs)).unsqueeze(axis) for y in (cos, sin))
     sign = (iota(2, axis, 5) * 2 - 1).cast(x.dtype)
-    turned = paired * cos + paired.slice(axis, 1, 2, -1) * (sin * sign)
+    turned = paired * cos + paired.flip(axis) * (sin * sign)
     return concat(
         [turned.reshaped((*rows, 2 * pairs)), x.slice(3, 2 * pairs, width - 2 * pairs)], 3
     )

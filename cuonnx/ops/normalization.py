@@ -28,7 +28,7 @@ def LayerNormalization(
     axes = range(x.axis(axis), x.rank)
     mean = x.mean(axes)
     centred = x - mean
-    inverse = _inverse_root_mean_square(centred, axes, epsilon)
+    inverse = inverse_root_mean_square(centred, axes, epsilon)
     y = centred * inverse * scale.broadcast(x.shape)
     stash = tensor_dtype_to_np_dtype(stash_type)
     return (
@@ -42,7 +42,7 @@ def LayerNormalization(
 def RMSNormalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    normal = x * _inverse_root_mean_square(x, range(x.axis(axis), x.rank), epsilon)
+    normal = x * inverse_root_mean_square(x, range(x.axis(axis), x.rank), epsilon)
     return normal.cast(scale.dtype) * scale.broadcast(x.shape)
 
 
@@ -141,8 +141,8 @@ def _in_groups(x: Tensor, groups: int) -> Tensor:
 
 def _standardised(x: Tensor, epsilon: float) -> Tensor:
     centred = x - x.mean(axes := range(2, x.rank))
-    return centred * _inverse_root_mean_square(centred, axes, epsilon)
+    return centred * inverse_root_mean_square(centred, axes, epsilon)
 
 
-def _inverse_root_mean_square(x: Tensor, axes: range, epsilon: float) -> Tensor:
+def inverse_root_mean_square(x: Tensor, axes: range, epsilon: float) -> Tensor:
     return 1 / sqrt((x * x).mean(axes) + epsilon)

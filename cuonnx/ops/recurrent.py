@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import INT64, computed
-from cuonnx.ir.functions import clamp, concat, gather, iota, matmul, pad, tanh, where
+from cuonnx.ir.functions import clamp, concat, flip_within, gather, iota, matmul, pad, tanh, where
 from cuonnx.ir.recurrence import PADDING, Formula, Phase, Recurrence
 from cuonnx.ir.sizes import is_one
 from cuonnx.ir.tensor import Tensor, full, make
@@ -238,11 +238,7 @@ def _activations(
 
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
-    steps, batch = x.shape[:2]
-    if not lengths:
-        return x.slice(0, steps - 1, steps, -1)
-    time = iota(steps, 0, 2)
-    return gather(x, [where(time < lengths, lengths - 1 - time, time), iota(batch, 1, 2)])
+    return flip_within(x, lengths, 0) if lengths else x.flip(0)
 
 
 def _rows(x: Tensor, axis: int) -> Tensors:

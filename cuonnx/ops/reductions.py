@@ -96,10 +96,9 @@ def CumProd(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Te
 def _running(function: str, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
     if 0 in x.shape:
         return x
-    length = x.shape[axis]
     if reverse:
-        x = x.slice(axis, length - 1, length, -1)
+        x = x.flip(axis)
     if exclusive:
         x = pad(x, put((0,) * x.rank, axis, -1), x.shape, REDUCTIONS[function].identity(x.dtype))
     y = scan(function, x, axis)
-    return y.slice(axis, length - 1, length, -1) if reverse else y
+    return y.flip(axis) if reverse else y

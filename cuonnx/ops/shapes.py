@@ -7,7 +7,7 @@ from itertools import accumulate
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import INT64
 from cuonnx.ir.expr import Dim, ceil_divide, product
-from cuonnx.ir.functions import concat, gather, iota, where
+from cuonnx.ir.functions import concat, flip_within, where
 from cuonnx.ir.tensor import Tensor, broadcast_shapes, from_sizes, normal_axes
 from cuonnx.ops.registry import Dims, Ints, OutputCount, one_of, op
 
@@ -152,12 +152,9 @@ def ReverseSequence(
         raise InvalidArgument("time and the batch must be the first two axes")
     if lengths.shape != (x.shape[batch_axis],):
         raise InvalidArgument("it needs one length for each sequence")
-    steps = x.shape[time_axis]
-    batch, time = iota(x.shape[batch_axis], batch_axis, 2), iota(steps, time_axis, 2)
-    length = lengths.cast(INT64).unsqueeze(time_axis)
+    lengths = lengths.cast(INT64)
     # Like a length that is too great, a negative one leads to an index that is refused.
-    time = where(length < 0, steps, where(time < length, length - 1 - time, time))
-    return gather(x, [batch, time] if time_axis else [time, batch])
+    return flip_within(x, where(lengths < 0, x.shape[time_axis] + 1, lengths), time_axis)
 
 
 def _clamp(position: Dim, size: Dim, least: Dim, most: Dim) -> Dim:

@@ -46,7 +46,7 @@ class Transfers:
                 if device.is_dense_here(array):
                     self._batch.add(address, device.address(array), size)
                     continue
-            elif size <= min(_MOST_BATCHED, _CHUNK):
+            elif size <= _MOST_BATCHED:
                 self._batch.add(address, self._staged(array), size)
                 continue
             self.upload(address, array)

@@ -111,6 +111,7 @@ def test_programs_share_their_weights():
 def test_large_transfers_go_in_pieces_and_each_output_stays_the_callers(monkeypatch):
     for name, size in [
         ("_CHUNK", 1000),
+        ("_MOST_BATCHED", 1000),
         ("_LEAST_STAGING", 1024),
         ("_MOST_STAGING", 8192),
         ("_LEAST_LENT", 512),

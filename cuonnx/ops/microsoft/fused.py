@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuonnx.errors import InvalidArgument, InvalidGraph
-from cuonnx.ir.functions import clamp, matmul, tanh, where
+from cuonnx.ir.functions import clamp, matmul, tanh
 from cuonnx.ir.tensor import Tensor
 from cuonnx.ops import activations as a
 from cuonnx.ops.convolution import Conv
 from cuonnx.ops.linalg import Gemm
 from cuonnx.ops.registry import MICROSOFT, Ints, one_of, op
 
-_SELU = (1.6732632423543772, 1.0507009873554805)
+
+def _in_order(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An operator whose attributes may also be given by position."""
+    first, *attributes = inspect.signature(function).parameters.values()
+    loose = inspect.Signature([first, *(p.replace(kind=first.kind) for p in attributes)])
+    return lambda *values, **named: function(**loose.bind(*values, **named).arguments)
+
+
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Clip": clamp,
-    "Elu": lambda x, alpha=1.0: a.Elu(x, alpha=alpha),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: a.HardSigmoid(x, alpha=alpha, beta=beta),
+    "Elu": _in_order(a.Elu),
+    "HardSigmoid": _in_order(a.HardSigmoid),
     "HardSwish": lambda x, alpha=1 / 6, beta=0.5: x * a.HardSigmoid(x, alpha=alpha, beta=beta),
-    "LeakyRelu": lambda x, alpha=0.01: a.LeakyRelu(x, alpha=alpha),
+    "LeakyRelu": _in_order(a.LeakyRelu),
     "ParametricSoftplus": lambda x, alpha, beta: a.Softplus(x * beta) * alpha,
     "Relu": a.Relu,
     "ScaledTanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
-    "Selu": lambda x, alpha=_SELU[0], gamma=_SELU[1]: a.Elu(x, alpha=alpha) * gamma,
+    "Selu": _in_order(a.Selu),
     "Sigmoid": a.Sigmoid,
     "Softplus": a.Softplus,
     "Softsign": a.Softsign,
     "Tanh": tanh,
-    "ThresholdedRelu": lambda x, alpha=1.0: where(x > alpha, x, 0),
+    "ThresholdedRelu": _in_order(a.ThresholdedRelu),
 }
 
 

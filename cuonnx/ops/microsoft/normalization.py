@@ -6,9 +6,9 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import FLOAT32, INT32
-from cuonnx.ir.functions import iota, sqrt, take
+from cuonnx.ir.functions import iota, take
 from cuonnx.ir.tensor import Tensor, full
-from cuonnx.ops.normalization import LayerNormalization, RMSNormalization
+from cuonnx.ops.normalization import LayerNormalization, RMSNormalization, inverse_root_mean_square
 from cuonnx.ops.registry import MICROSOFT, op
 
 
@@ -17,7 +17,7 @@ from cuonnx.ops.registry import MICROSOFT, op
 def SimplifiedLayerNormalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
-    inverse = 1 / sqrt((x * x).mean(range(x.axis(axis), x.rank)) + epsilon)
+    inverse = inverse_root_mean_square(x, range(x.axis(axis), x.rank), epsilon)
     return (
         RMSNormalization(x, scale, axis=axis, epsilon=epsilon),
         inverse.cast(tensor_dtype_to_np_dtype(stash_type), rounds=False),

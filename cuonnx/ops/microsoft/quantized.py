@@ -7,39 +7,31 @@ from cuonnx.ir import functions as f
 from cuonnx.ir.dtypes import UINT8
 from cuonnx.ir.expr import ceil_divide
 from cuonnx.ir.quantized import kept_packed, unpacked
-from cuonnx.ir.tensor import Tensor, as_tensor, full, put
+from cuonnx.ir.tensor import Tensor, apply, as_tensor, full, put
 from cuonnx.ops.activations import LeakyRelu, Sigmoid
 from cuonnx.ops.pooling import AveragePool
 from cuonnx.ops.quantization import DequantizeLinear, QuantizeLinear
 from cuonnx.ops.registry import MICROSOFT, Ints, op
 
 
-@op(domain=MICROSOFT)
-def QLinearAdd(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor | None = None,
-    b: Tensor | None = None,
-    b_scale: Tensor | None = None,
-    b_zero: Tensor | None = None,
-    y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
-) -> Tensor:
-    return _like(a, _real(a, a_scale, a_zero) + _real(b, b_scale, b_zero), y_scale, y_zero)
+def _binary(name: str, function: str) -> None:
+    @op(name=name, domain=MICROSOFT)
+    def operator(
+        a: Tensor,
+        a_scale: Tensor,
+        a_zero: Tensor | None = None,
+        b: Tensor | None = None,
+        b_scale: Tensor | None = None,
+        b_zero: Tensor | None = None,
+        y_scale: Tensor | None = None,
+        y_zero: Tensor | None = None,
+    ) -> Tensor:
+        y = apply(function, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+        return _like(a, y, y_scale, y_zero)
 
 
-@op(domain=MICROSOFT)
-def QLinearMul(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor | None = None,
-    b: Tensor | None = None,
-    b_scale: Tensor | None = None,
-    b_zero: Tensor | None = None,
-    y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
-) -> Tensor:
-    return _like(a, _real(a, a_scale, a_zero) * _real(b, b_scale, b_zero), y_scale, y_zero)
+_binary("QLinearAdd", "add")
+_binary("QLinearMul", "mul")
 
 
 @op(domain=MICROSOFT)
