@@ -31,3 +31,31 @@ class Unsupported(Error):
 
 class MissingInput(InvalidArgument, ValueError):
     """A required feed was left out. onnxruntime raises ValueError for this."""
+
+
+class OutOfMemory(Fail, MemoryError):
+    """The GPU, the host or `gpu_mem_limit` has no room for what a call needs."""
+
+
+class CudaError(Fail):
+    """The GPU cannot be used, or has failed. The subclasses tell the known causes apart."""
+
+
+class NoDriver(CudaError):
+    """There is no NVIDIA driver."""
+
+
+class DriverTooOld(CudaError):
+    """The driver is older than the installed CUDA libraries need."""
+
+
+class MissingLibrary(CudaError):
+    """CuPy or one of NVIDIA's libraries is not installed, or does not load."""
+
+
+class CompilationError(CudaError):
+    """NVRTC could not compile a kernel."""
+
+
+class LibraryError(CudaError):
+    """cuBLAS, cuDNN or another of NVIDIA's libraries reported a failure."""

@@ -14,7 +14,7 @@ from cuonnx.api.options import GraphOptimizationLevel, SessionOptions
 from cuonnx.api.providers import CUDA, Options, Providers
 from cuonnx.errors import InvalidArgument
 from cuonnx.frontend.load import load
-from cuonnx.frontend.model import Declaration
+from cuonnx.frontend.model import Declaration, ModelMetadata
 from cuonnx.ir.dtypes import Array
 from cuonnx.runtime.engine import Engine, Settings
 
@@ -52,7 +52,7 @@ class InferenceSession:
         if options.enable_profiling:
             warnings.warn("cuonnx ignores enable_profiling", stacklevel=2)
         self._provider_options = provider_table.choose(providers, provider_options)
-        graph = load(path_or_bytes)
+        graph, self._metadata = load(path_or_bytes)
         self._graph = graph = replace(
             graph,
             inputs=_with_sizes(graph.inputs, options._fixed_sizes),
@@ -97,6 +97,9 @@ class InferenceSession:
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return [_node_arg(d) for d in self._graph.inputs if d.name in self._graph.initializers]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
 
     def get_providers(self) -> list[str]:
         return list(self._provider_options)

@@ -1,4 +1,4 @@
-"""Reads an ONNX file into a Graph."""
+"""Reads an ONNX file into a Graph and its metadata."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from cuonnx import ops
 from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, Unsupported
 from cuonnx.frontend import functions
 from cuonnx.frontend.initializers import TensorReader
-from cuonnx.frontend.model import Declaration, Graph, Node
+from cuonnx.frontend.model import Declaration, Graph, Label, ModelMetadata, Node
 from cuonnx.ops.registry import MICROSOFT, Operator
 
 
-def load(source: str | os.PathLike[str] | bytes) -> Graph:
+def load(source: str | os.PathLike[str] | bytes) -> tuple[Graph, ModelMetadata]:
     path = None if isinstance(source, bytes) else Path(source)
     model = _parse(source if isinstance(source, bytes) else _read(Path(source)), path)
     local = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
@@ -28,7 +28,15 @@ def load(source: str | os.PathLike[str] | bytes) -> Graph:
     graph = reader.whole(model.graph, model.opset_import)
     if graph.outer_values:
         raise InvalidGraph(f"nothing in the graph defines {list(graph.outer_values)}")
-    return graph
+    return graph, ModelMetadata(
+        producer_name=model.producer_name,
+        graph_name=model.graph.name,
+        domain=model.domain,
+        description=model.doc_string,
+        graph_description=model.graph.doc_string,
+        version=model.model_version if model.HasField("model_version") else 2**63 - 1,
+        custom_metadata_map={entry.key: entry.value for entry in model.metadata_props},
+    )
 
 
 def _read(path: Path) -> bytes:
@@ -113,7 +121,7 @@ class _GraphReader:
         inputs = list(proto.input)
         while inputs and not inputs[-1]:
             inputs.pop()
-        label = f"{proto.op_type} node {proto.name or ', '.join(proto.output)!r}"
+        label = Label.of(proto.op_type, proto.name or ", ".join(proto.output))
         return Node(label, operator, tuple(inputs), tuple(proto.output), attributes)
 
     def _attribute(self, proto: onnx.AttributeProto) -> Any:

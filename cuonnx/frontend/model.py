@@ -29,9 +29,35 @@ class Declaration:
         return "seq(" in self.type
 
 
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model says of itself, under onnxruntime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class Label(str):
+    """What messages call a node. Tensors carry it as their origin."""
+
+    op_type: str
+    name: str
+
+    @classmethod
+    def of(cls, op_type: str, name: str) -> Label:
+        label = cls(f"{op_type} node {name!r}")
+        label.op_type, label.name = op_type, name
+        return label
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
-    label: str  # for messages
+    label: Label
     operator: Operator
     inputs: tuple[str, ...]  # "" stands for one left out
     outputs: tuple[str, ...]
