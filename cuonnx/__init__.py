@@ -1,37 +1,77 @@
 """An ONNX inference engine on CuPy, with the interface of onnxruntime."""
 
-from cuonnx import backend
-from cuonnx.api.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, SessionOptions
+from cuonnx import backend, capi
+from cuonnx.api.binding import IOBinding
+from cuonnx.api.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from cuonnx.api.process import (
+    disable_telemetry_events,
+    preload_dlls,
+    set_default_logger_severity,
+    set_seed,
+)
 from cuonnx.api.providers import get_all_providers, get_available_providers, get_device
 from cuonnx.api.session import InferenceSession, NodeArg
+from cuonnx.api.values import OrtValue
 from cuonnx.errors import (
+    CompilationError,
+    CudaError,
+    DriverTooOld,
     Error,
     Fail,
     InvalidArgument,
     InvalidGraph,
     InvalidProtobuf,
+    LibraryError,
+    MissingLibrary,
+    NoDriver,
     NoSuchFile,
+    OutOfMemory,
     Unsupported,
 )
+from cuonnx.frontend.model import ModelMetadata
+from cuonnx.patching import patch_onnxruntime
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CompilationError",
+    "CudaError",
+    "DriverTooOld",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
     "Fail",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
+    "LibraryError",
+    "MissingLibrary",
+    "ModelMetadata",
+    "NoDriver",
     "NoSuchFile",
     "NodeArg",
+    "OrtValue",
+    "OutOfMemory",
+    "RunOptions",
     "SessionOptions",
     "Unsupported",
     "backend",
+    "capi",
+    "disable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "patch_onnxruntime",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_seed",
 ]

@@ -33,6 +33,14 @@ class MissingInput(InvalidArgument, ValueError):
     """A required feed was left out. onnxruntime raises ValueError for this."""
 
 
+class UnknownType(InvalidArgument, ValueError):
+    """TypeHelper has no answer. onnxruntime raises ValueError for this."""
+
+
+class MissingEntry(InvalidArgument, RuntimeError):
+    """Some options have no such entry. onnxruntime raises RuntimeError for this."""
+
+
 class OutOfMemory(Fail, MemoryError):
     """The GPU, the host or `gpu_mem_limit` has no room for what a call needs."""
 

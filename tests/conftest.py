@@ -2,12 +2,18 @@ import os
 
 import pytest
 
-from tests.support import TIERS
+from tests.support import TIERS, some_gpu
 
 
 @pytest.fixture(params=TIERS)
 def tier(request):
     return request.param
+
+
+@pytest.fixture
+def gpu():
+    with some_gpu():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Sessions in each tier, on a real GPU if there is one and on the test double if not."""
 
+import contextlib
 import json
 import os
 from itertools import chain
@@ -12,6 +13,7 @@ import pytest
 import cuonnx
 from cuonnx.api import providers
 from cuonnx.ir.dtypes import BFLOAT16, FLOATS
+from cuonnx.runtime.budget import NO_LIMIT
 from cuonnx.runtime.compiled import CompiledStage
 from tests.double import CpuDevice
 
@@ -54,11 +56,20 @@ def open_session(model, tier="compiled", *, tf32=False, options=None, double=Fal
     if tier == "cupy":
         options.graph_optimization_level = cuonnx.GraphOptimizationLevel.ORT_DISABLE_ALL
     arguments = (source, options, [(providers.CUDA, {"use_tf32": tf32, **cuda_options})])
+    with some_gpu(double=double):
+        return cuonnx.InferenceSession(*arguments)
+
+
+def some_gpu(*, double=False):
+    """Inside it, cuonnx finds the real GPU, or else the double."""
     if HAS_GPU and not double:
-        return cuonnx.InferenceSession(*arguments)
-    stand_ins = {"find_gpus": lambda: (1, ""), "open_device": lambda _: CpuDevice(tf32=tf32)}
-    with mock.patch.multiple(providers, **stand_ins):
-        return cuonnx.InferenceSession(*arguments)
+        return contextlib.nullcontext()
+
+    def open_double(options):
+        limit = int(options.get("gpu_mem_limit", NO_LIMIT))
+        return CpuDevice(tf32=options["use_tf32"] == "1", limit=limit)
+
+    return mock.patch.multiple(providers, find_gpus=lambda: (1, None), open_device=open_double)
 
 
 def oracle(model, level="ORT_DISABLE_ALL"):

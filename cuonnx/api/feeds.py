@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from cuonnx.api.providers import find_gpus
+from cuonnx.api import arrays
+from cuonnx.api.values import OrtValue
 from cuonnx.errors import InvalidArgument, MissingInput
 from cuonnx.frontend.model import Declaration, Graph
 from cuonnx.ir.dtypes import BOOL, INTEGERS, STRING, Array
 from cuonnx.ir.values import Value
 from cuonnx.runtime.device import Device
-
-_DLPACK_HOST = (1, 3)  # ordinary and pinned memory
 
 
 class Feeds:
@@ -25,6 +24,7 @@ class Feeds:
         self._optional = {d.name: None for d in graph.inputs if d.is_optional}
         self._required = self._inputs.keys() - graph.initializers.keys() - self._optional.keys()
         self._device = device
+        self.names = self._inputs.keys()
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Value]:
         """The feeds, in the order of the model's inputs."""
@@ -46,7 +46,16 @@ class Feeds:
             if name in given
         }
 
+    def any_on_gpu(self, feeds: Mapping[str, Value]) -> bool:
+        if device := self._device:
+            for value in feeds.values():
+                if device.owns(value) or (type(value) is list and any(map(device.owns, value))):
+                    return True
+        return False
+
     def _value(self, declared: Declaration, value: Any) -> Value:
+        if type(value) is OrtValue:
+            value = value._value if self._device else value.numpy()
         if value is None and declared.is_optional:
             return None
         if not declared.is_sequence:
@@ -73,27 +82,14 @@ class Feeds:
         if self._device and self._device.owns(value):
             return value
         if isinstance(value, np.ndarray | np.generic):
-            array = np.asarray(value)
-            if array.dtype.kind in "US":
-                return array.astype(str).astype(STRING)
-            return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+            return arrays.native(value)
         try:
-            if hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] in _DLPACK_HOST:
-                return np.from_dlpack(value)
-            if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
-                return self._foreign(value)
-            return _from_numbers(value, declared)
-        except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
+            if not (hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")):
+                return _from_numbers(value, declared)
+            array = arrays.adopt(value)
+        except (ValueError, TypeError, OverflowError, InvalidArgument) as error:
             raise InvalidArgument(f"input {declared.name!r} cannot be read: {error}") from None
-
-    def _foreign(self, value: Any) -> Array:
-        """Another library's GPU array. Either protocol orders it with the current stream."""
-        if not find_gpus()[0]:
-            raise ValueError(f"it is on a GPU, which cuonnx cannot use: {find_gpus()[1]}")
-        import cupy
-
-        array = cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
-        return array if self._device else array.get()
+        return array if self._device else arrays.to_host(array)
 
 
 def check_names(kind: str, names: Collection[str], known: Collection[str]) -> None:

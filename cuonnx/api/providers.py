@@ -7,24 +7,32 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from cuonnx.errors import InvalidArgument
+from cuonnx.errors import CudaError, Error, InvalidArgument
+from cuonnx.runtime.budget import NO_LIMIT
 from cuonnx.runtime.device import Device
+from cuonnx.runtime.failures import explained
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
 
 Options: TypeAlias = Mapping[str, Any]
 Providers: TypeAlias = Sequence[str | tuple[str, Options]]
+Choice: TypeAlias = dict[str, dict[str, str]]  # providers, best first, with their options
 
-_DEFAULTS = {CUDA: {"device_id": "0", "use_tf32": "1", "enable_cuda_graph": "1"}, CPU: {}}
+DEFAULTS = {CUDA: {"device_id": "0", "use_tf32": "1", "enable_cuda_graph": "1"}, CPU: {}}
 _SWITCHES = {"0": "0", "false": "0", "1": "1", "true": "1"}
+_NUMBERS = {"device_id", "gpu_mem_limit", "user_compute_stream"}
 _HINTS = {
     "arena_extend_strategy",
+    "cudnn_conv1d_pad_to_nc1d",
     "cudnn_conv_algo_search",
     "cudnn_conv_use_max_workspace",
     "do_copy_in_default_stream",
+    "has_user_compute_stream",
     "prefer_nhwc",
 }
+_CALLER = 4  # the stack level of the program, from a function that a session calls as it opens
 
 
 def get_all_providers() -> list[str]:
@@ -40,66 +48,88 @@ def get_device() -> str:
 
 
 @functools.cache
-def find_gpus() -> tuple[int, str]:
-    """How many GPUs can be used. If none, also the cause and the cure."""
+def find_gpus() -> tuple[int, Error | None]:
+    """How many GPUs can be used. If none, also why."""
     try:
         from cuonnx.runtime import cuda
+
+        return cuda.device_count(), None
     except ImportError as error:
-        cause = str(error).strip().partition("\n")[0]
-        return 0, f"{cause}; install cuonnx with its cuda12 or cuda13 extra"
-    try:
-        return cuda.device_count(), ""
-    except RuntimeError as error:
-        return (
-            0,
-            f"{error}; check that `nvidia-smi` shows a GPU, and a CUDA version that suits CuPy's",
-        )
+        return 0, explained(ImportError(str(error).strip().partition("\n")[0]))
+    except Error as error:
+        return 0, error
+
+
+def check_gpu(index: int) -> None:
+    count, problem = find_gpus()
+    if problem:
+        raise type(problem)(*problem.args)
+    if index not in range(count):
+        raise InvalidArgument(f"device_id is {index}, but there are {count} GPUs")
 
 
 def open_device(options: Mapping[str, str]) -> Device:
     from cuonnx.runtime.cuda import CudaDevice
 
-    return CudaDevice(int(options["device_id"]), tf32=options["use_tf32"] == "1")
+    return CudaDevice(
+        int(options["device_id"]),
+        tf32=options["use_tf32"] == "1",
+        limit=int(options.get("gpu_mem_limit", NO_LIMIT)),
+        stream=int(options.get("user_compute_stream", 0)),
+    )
 
 
-def choose(
-    providers: Providers | None, options: Sequence[Options] | None
-) -> dict[str, dict[str, str]]:
-    """The providers that a session will have, best first, with all their options as strings."""
-    wanted = _pair_up(providers or get_available_providers(), options)
-    for name in wanted.keys() - _DEFAULTS.keys():
-        warnings.warn(f"cuonnx has no {name}, and passes over it", stacklevel=3)
-    chosen = {name: _complete(name, given) for name, given in wanted.items() if name in _DEFAULTS}
-    # Every node can run on the CPU, so a provider that follows it is moot.
-    if next(iter(chosen), CPU) == CUDA:
-        count, problem = find_gpus()
-        if not count:
-            warnings.warn(
-                f"{CUDA} is not available, so the model runs on the CPU: {problem}", stacklevel=3
-            )
-        elif chosen[CUDA]["device_id"] not in map(str, range(count)):
-            raise InvalidArgument(
-                f"device_id is {chosen[CUDA]['device_id']}, but there are {count} GPUs"
-            )
+def understood(providers: Providers | None, options: Sequence[Options] | None) -> Choice:
+    """What a program asks for, as far as cuonnx has it, with all options as strings."""
+    asked = _pair_up(providers or (), options)
+    wanted: Choice = {}
+    for name, given in asked.items():
+        if name in DEFAULTS:
+            wanted[name] = _complete(name, given)
+        elif name == TENSORRT and CUDA not in asked:
+            warnings.warn(f"cuonnx has no {name}, and takes {CUDA} for it", stacklevel=_CALLER)
+            wanted[CUDA] = _complete(CUDA, {key: given[key] for key in given.keys() & _NUMBERS})
         else:
-            return {CUDA: chosen[CUDA], CPU: chosen.get(CPU, {})}
-    return {CPU: chosen.get(CPU, {})}
+            warnings.warn(f"cuonnx has no {name}, and passes over it", stacklevel=_CALLER)
+    return wanted
+
+
+def choose(wanted: Choice, *, may_fall_back: bool) -> Choice:
+    """The providers that a session will have. If none is wanted, the best that there is."""
+    wanted = wanted or {name: dict(DEFAULTS[name]) for name in get_available_providers()}
+    cpu = {CPU: wanted.get(CPU, {})}
+    if next(iter(wanted)) == CPU:  # Every node can run there, so a provider that follows is moot.
+        return cpu
+    try:
+        check_gpu(int(wanted[CUDA]["device_id"]))
+    except CudaError as problem:
+        if not may_fall_back:
+            raise
+        message = f"{CUDA} is not available, so the model runs on the CPU: {problem}"
+        warnings.warn(message, stacklevel=_CALLER)
+        return cpu
+    return {CUDA: wanted[CUDA], **cpu}
 
 
 def _pair_up(providers: Providers, options: Sequence[Options] | None) -> dict[str, Options]:
     if isinstance(providers, str):
         raise InvalidArgument(f"providers must be a list, such as [{providers!r}]")
-    if options and (isinstance(options, Mapping) or len(options) != len(providers)):
+    if providers and options and (isinstance(options, Mapping) or len(options) != len(providers)):
         raise InvalidArgument("provider_options must be a list with one dict for each provider")
     paired: dict[str, Options] = {}
     for n, provider in enumerate(providers):
-        name, own = (provider, {}) if isinstance(provider, str) else provider
-        paired.setdefault(name, {**own, **(options[n] if options else {})})
+        try:
+            name, own = (provider, {}) if isinstance(provider, str) else provider
+            paired.setdefault(name, {**own, **(options[n] if options else {})})
+        except (TypeError, ValueError):
+            raise InvalidArgument(
+                f"{provider!r} needs to be a name, with a dict of options"
+            ) from None
     return paired
 
 
 def _complete(provider: str, given: Options) -> dict[str, str]:
-    options = dict(_DEFAULTS[provider])
+    options = dict(DEFAULTS[provider])
     for key, value in given.items():
         if value is None:
             continue
@@ -107,8 +137,12 @@ def _complete(provider: str, given: Options) -> dict[str, str]:
             if str(value).lower() not in _SWITCHES:
                 raise InvalidArgument(f"{key} must be 0 or 1, not {value!r}")
             options[key] = _SWITCHES[str(value).lower()]
-        elif key in options or key in _HINTS:
+        elif key in _NUMBERS:
+            if not str(value).isdecimal():
+                raise InvalidArgument(f"{key} must be a whole number, not {value!r}")
+            options[key] = str(value)
+        elif key in _HINTS:
             options[key] = str(value)
         else:
-            warnings.warn(f"cuonnx ignores the {provider} option {key!r}", stacklevel=5)
+            warnings.warn(f"cuonnx ignores the {provider} option {key!r}", stacklevel=_CALLER + 1)
     return options

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
-from cuonnx.api import providers as provider_table
-from cuonnx.api.feeds import Feeds, check_names
-from cuonnx.api.options import GraphOptimizationLevel, SessionOptions
-from cuonnx.api.providers import CUDA, Options, Providers
-from cuonnx.errors import InvalidArgument
+from cuonnx.api import setup
+from cuonnx.api.binding import IOBinding
+from cuonnx.api.options import RunOptions, SessionOptions
+from cuonnx.api.profile import Profile
+from cuonnx.api.providers import Choice, Options, Providers, choose, understood
+from cuonnx.api.runner import Runner
+from cuonnx.api.values import OrtValue
+from cuonnx.errors import Error, InvalidArgument
 from cuonnx.frontend.load import load
-from cuonnx.frontend.model import Declaration, ModelMetadata
+from cuonnx.frontend.model import Declaration, Graph, ModelMetadata
 from cuonnx.ir.dtypes import Array
-from cuonnx.runtime.engine import Engine, Settings
-
-_NO_FALLBACK = "session.disable_cpu_ep_fallback"
 
 
 @dataclass(frozen=True)
@@ -48,75 +49,191 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise InvalidArgument(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
-        self._options = options = sess_options or SessionOptions()
-        if options.enable_profiling:
-            warnings.warn("cuonnx ignores enable_profiling", stacklevel=2)
-        self._provider_options = provider_table.choose(providers, provider_options)
-        graph, self._metadata = load(path_or_bytes)
-        self._graph = graph = replace(
+        if not isinstance(sess_options, SessionOptions | None):
+            raise InvalidArgument(
+                f"sess_options must be cuonnx.SessionOptions, not {type(sess_options)}"
+            )
+        options = copy.deepcopy(sess_options or SessionOptions())
+        profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        graph, self._metadata = load(source)
+        graph = replace(
             graph,
             inputs=_with_sizes(graph.inputs, options._fixed_sizes),
             outputs=_with_sizes(graph.outputs, options._fixed_sizes),
         )
-        self._output_names = graph.output_names
+        self._model_path = source if isinstance(source, str) else None
+        source = os.path.join(os.getcwd(), source) if isinstance(source, str) else source
+        self._setup = setup.Setup(source, options, {}, bool(enable_fallback))
+        self._open(graph, providers, provider_options, profile)
+        if profile:
+            profile.add("session_initialization", 0)
 
-        cuda = self._provider_options.get(CUDA)
-        device = provider_table.open_device(cuda) if cuda else None
-        settings = Settings(
-            compiles=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
-            captures=bool(cuda and cuda["enable_cuda_graph"] == "1"),
-            tunes=not options.use_deterministic_compute,
-            falls_back_to_cpu=options._entries.get(_NO_FALLBACK) != "1",
-        )
-        self._feeds = Feeds(graph, device)
-        self._engine = Engine(graph, device, settings)
+    # Running
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        run_options: None = None,
+        run_options: RunOptions | None = None,
     ) -> list[Array]:
         """The named outputs, or all of them, as new arrays.
 
-        They are CuPy arrays if any feed is on the GPU, and NumPy arrays otherwise.
+        They are CuPy arrays if any feed is a GPU array, and NumPy arrays otherwise.
         """
-        return self._engine.run(self._feeds(input_feed), self._outputs(output_names))
+        return self._runner.run(output_names, input_feed, run_options)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread runs it, and calls `callback(outputs, user_data, error message or "")`."""
+        runner = self._runner
+        runner.executor.check_open()
+        if runner.feeds.any_on_gpu(runner.feeds(input_feed)):
+            runner.wait_for_gpu()  # That thread cannot follow this one's stream.
+        names, feeds = runner.outputs(output_names), dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = runner.run(names, feeds, run_options), ""
+            except Error as error:
+                outputs, message = [], str(error)
+            callback(outputs, user_data, message)
+
+        runner.worker.submit(work).add_done_callback(Future.result)  # This logs what it raises.
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """The outputs are on the host."""
+        feeds = input_dict_ort_values
+        return [
+            *map(OrtValue, self._runner.run(output_names, feeds, run_options, outputs_on_host=True))
+        ]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """It returns when the outputs are complete."""
+        if getattr(iobinding, "_session", None) is not self:
+            raise InvalidArgument("the binding is not one of this session's")
+        iobinding._run(run_options)
 
     def warmup(
         self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None
     ) -> None:
         """Compile, tune and capture now for feeds of these sizes, instead of as calls earn it."""
-        self._engine.run(self._feeds(input_feed), self._outputs(output_names), warm_up=True)
+        self._runner.run(output_names, input_feed, None, warm_up=True)
+
+    def end_profiling(self) -> str:
+        """Write the profile and give the name of its file, or "" if none is being made."""
+        name = self._runner.profile.end() if self._runner.profile else ""
+        self._runner.profile = None
+        return name
+
+    def close(self) -> None:
+        """Give back the session's GPU and pinned memory, once the present call has ended."""
+        self._runner.executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The model
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_node_arg(d) for d in self._graph.inputs if d.name not in self._graph.initializers]
+        graph = self._runner.graph
+        return [_node_arg(d) for d in graph.inputs if d.name not in graph.initializers]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_node_arg(d) for d in self._graph.outputs]
+        return [_node_arg(d) for d in self._runner.graph.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [_node_arg(d) for d in self._graph.inputs if d.name in self._graph.initializers]
+        graph = self._runner.graph
+        return [_node_arg(d) for d in graph.inputs if d.name in graph.initializers]
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata
 
-    def get_providers(self) -> list[str]:
-        return list(self._provider_options)
-
-    def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: dict(options) for name, options in self._provider_options.items()}
-
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._setup.options
 
-    def _outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
-        if not names:
-            return self._output_names
-        if isinstance(names, str):
-            raise InvalidArgument(f"output_names must be a list, such as [{names!r}]")
-        check_names("output", names, self._output_names)
-        return tuple(names)
+    # Providers
+
+    def get_providers(self) -> list[str]:
+        return list(self._runner.providers)
+
+    def get_provider_options(self) -> Choice:
+        return copy.deepcopy(self._runner.providers)
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: Sequence[Options] | None = None
+    ) -> None:
+        """Move the session. If that fails, it stays as it was."""
+        previous = self._runner
+        previous.executor.check_open()
+        self._open(previous.graph, providers, provider_options, previous.profile)
+        previous.executor.close()
+
+    def disable_fallback(self) -> None:
+        """From now on, asking for a GPU that cannot be used raises the cause."""
+        self._setup = self._setup._replace(falls_back=False)
+
+    def enable_fallback(self) -> None:
+        self._setup = self._setup._replace(falls_back=True)
+
+    @property
+    def _providers(self) -> list[str]:
+        return self.get_providers()
+
+    @property
+    def _provider_options(self) -> Choice:
+        return self.get_provider_options()
+
+    @property
+    def _engine(self) -> Any:
+        return self._runner.engine
+
+    def _open(
+        self,
+        graph: Graph,
+        providers: Providers | None,
+        provider_options: Sequence[Options] | None,
+        profile: Profile | None,
+    ) -> None:
+        options = self._setup.options
+        wanted = self._preferred(understood(providers, provider_options))
+        chosen = choose(wanted, may_fall_back=self._setup.falls_back and options._allows_cpu)
+        self._runner = Runner(graph, options, chosen, profile)
+        self._setup = self._setup._replace(wanted=wanted)
+
+    def _preferred(self, wanted: Choice) -> Choice:
+        return wanted
+
+    # Pickling
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model's path or bytes, the options, and any attributes that a program has added."""
+        own = ("_metadata", "_model_path", "_runner", "_setup")
+        added = {name: value for name, value in vars(self).items() if name not in own}
+        return setup.stored(self._setup) | {"attributes": added}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        InferenceSession.__init__(self, **setup.arguments(state))
+        vars(self).update(state["attributes"])
 
 
 def _node_arg(declared: Declaration) -> NodeArg:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -54,8 +54,15 @@ class Evaluator:
             x.op.with_sizes(lambda size: self._sizes.setdefault(size) or size)
         self._evaluate_sizes = compile_sizes(self._sizes, symbol_count)
 
-    def __call__(self, inputs: Mapping[str | int, Array], sizes: Sequence[int]) -> list[Array]:
-        """Fresh arrays for the outputs."""
+    def __call__(
+        self,
+        inputs: Mapping[str | int, Array],
+        sizes: Sequence[int],
+        report: Callable[..., None] | None = None,
+    ) -> list[Array]:
+        """Fresh arrays for the outputs. `report` hears of the start, and then of each origin."""
+        if report:
+            report()
         xp, values = self._xp, dict(self._static)
         size = dict(zip(self._sizes, self._evaluate_sizes(*sizes), strict=True)).__getitem__
         with np.errstate(all="ignore"):
@@ -65,6 +72,8 @@ class Evaluator:
                     continue
                 args = [values[arg] for arg in x.args]
                 values[x] = _evaluate(xp, x, x.op.with_sizes(size), (*map(size, x.shape),), args)
+                if report:
+                    report(x.origin)
                 for arg in x.args:
                     if self._last_user.get(arg) is x:
                         values.pop(arg, None)

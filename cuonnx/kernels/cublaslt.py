@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublasLt as lt
 
-from cuonnx.errors import Fail
+from cuonnx.errors import LibraryError
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, computed
 from cuonnx.kernels.matmul import Layout, Pointers, Problem
 
@@ -57,28 +57,20 @@ class Matmul:
     def algorithms(self, most: int = MOST_ALGORITHMS) -> int:
         """Ask for the library's best guesses, and say how many it has. Not during a capture."""
         if self._asked < most:
-            self._asked, self._found = most, lt.MatmulHeuristicResult(most)
-            count = np.zeros(1, np.int32)
+            found, count = lt.MatmulHeuristicResult(most), np.zeros(1, np.int32)
             preference = self._preference()
             try:
                 lt.matmul_algo_get_heuristic(
                     *(self._library.handle, self._operation, self._b, self._a),
-                    *(
-                        self._result,
-                        self._result,
-                        preference,
-                        most,
-                        self._found.ptr,
-                        count.ctypes.data,
-                    ),
+                    *(self._result, self._result, preference, most, found.ptr, count.ctypes.data),
                 )
             except lt.cuBLASLtError as error:
-                raise Fail(f"cuBLASLt cannot compute {self._problem}: {error}") from None
+                raise LibraryError(f"cuBLASLt cannot compute {self._problem}: {error}") from None
             finally:
                 lt.matmul_preference_destroy(preference)
-            self._count = int(count[0])
-            if not self._count:
-                raise Fail(f"cuBLASLt has no algorithm for {self._problem}")
+            if not count[0]:
+                raise LibraryError(f"cuBLASLt has no algorithm for {self._problem}")
+            self._asked, self._found, self._count = most, found, int(count[0])
         return self._count
 
     def bind(self, pointers: Pointers, alpha: float, choice: int) -> Callable[[int], None]:

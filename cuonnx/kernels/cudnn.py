@@ -11,6 +11,7 @@ import cudnn
 import cupy
 import numpy as np
 
+from cuonnx.errors import LibraryError
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cuonnx.ir.sliding import Window
 from cuonnx.kernels.cublaslt import WORKSPACE_BYTES
@@ -71,8 +72,11 @@ class Plans:
         }
 
         def launch(stream: int) -> None:
-            cudnn.set_stream(library.handle, stream)
-            self._graph.execute_plan_at_index(buffers, library.workspace, index, library.handle)
+            try:
+                cudnn.set_stream(library.handle, stream)
+                self._graph.execute_plan_at_index(buffers, library.workspace, index, library.handle)
+            except _REFUSALS as error:
+                raise LibraryError(f"cuDNN could not run a convolution: {error}") from None
 
         return launch
 

@@ -9,11 +9,12 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
+from itertools import chain
 
-from cuonnx.errors import Fail
+from cuonnx.errors import CompilationError
 from cuonnx.kernels import cache
 from cuonnx.kernels import nvrtc_worker as worker
 
@@ -35,36 +36,45 @@ def headers() -> dict[str, str]:
 def compile_all(sources: Sequence[str], architecture: int) -> list[bytes]:
     """A cubin for each source: from the disk cache, or else compiled, side by side."""
     options = [*_OPTIONS, f"--gpu-architecture=sm_{architecture}{'a' * (architecture == 90)}"]
+    if (version := worker.version()) >= (12, 4):
+        options.append("--minimal")  # There is less to parse.
+    setting = repr((version, options, _digest_of_headers()))
+    cubins = {source: cache.load(setting + source) or b"" for source in sources}
+    missing = [source for source, cubin in cubins.items() if not cubin]
     try:
-        if (version := worker.version()) >= (12, 4):
-            options.append("--minimal")  # There is less to parse.
-        setting = repr((version, options, _digest_of_headers()))
-        cubins = {source: cache.load(setting + source) or b"" for source in sources}
-        missing = [source for source, cubin in cubins.items() if not cubin]
-        # NVRTC parses one source at a time in a process, and that is half of its work.
-        count = min(len(missing) // _LEAST_SHARE, (os.cpu_count() or 1) // 2, _MOST_PROCESSES) or 1
-        shares = [missing[n::count] for n in range(count)]
-        with ThreadPoolExecutor(count) as pool:
-            others = pool.map(lambda share: _in_a_process(share, version, options), shares[1:])
-            own = worker.compile_in_threads(shares[0], headers(), options)
-            for share, results in zip(shares, [own, *others], strict=True):
-                cubins.update(zip(share, results, strict=True))
+        for source, cubin in _compiled(missing, version, options):
+            cache.store(setting + source, cubin)
+            cubins[source] = cubin
     except RuntimeError as error:
-        raise Fail(str(error)) from None
-    for source in missing:
-        cache.store(setting + source, cubins[source])
+        raise CompilationError(str(error)) from None
     return [cubins[source] for source in sources]
 
 
-def _in_a_process(sources: Sequence[str], version: object, options: Sequence[str]) -> list[bytes]:
-    """If that fails, this process does the work, and so reports any fault of the sources."""
+def _compiled(
+    sources: Sequence[str], version: object, options: Sequence[str]
+) -> Iterator[tuple[str, bytes]]:
+    """NVRTC parses one source at a time in a process, and that is half of its work."""
+    count = min(len(sources) // _LEAST_SHARE, (os.cpu_count() or 1) // 2, _MOST_PROCESSES) or 1
+    shares = [sources[n::count] for n in range(count)]
+    pool = ThreadPoolExecutor(count)
+    others = pool.map(lambda share: _in_a_process(share, version, options), shares[1:])
+    pool.shutdown(wait=False)  # Ctrl-C must not have to wait for them.
+    for share, cubins in zip(shares, chain([None], others), strict=True):
+        # This process also takes the share of one that failed, and so reports any fault in it.
+        cubins = cubins or worker.compile_in_threads(share, headers(), options)
+        yield from zip(share, cubins, strict=True)
+
+
+def _in_a_process(
+    sources: Sequence[str], version: object, options: Sequence[str]
+) -> list[bytes] | None:
     job = pickle.dumps((sys.path, version, sources, headers(), options))
     with contextlib.suppress(OSError, subprocess.CalledProcessError, pickle.UnpicklingError):
         if sys.executable and not hasattr(sys, "frozen"):
             command = [sys.executable, "-P", worker.__file__]
             done = subprocess.run(command, input=job, capture_output=True, check=True)
             return list(pickle.loads(done.stdout))
-    return worker.compile_in_threads(sources, headers(), options)
+    return None
 
 
 @functools.cache

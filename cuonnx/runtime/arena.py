@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cuonnx.errors import OutOfMemory
 from cuonnx.runtime.device import Device, Memory
 from cuonnx.runtime.transfers import Transfers
 
@@ -23,14 +24,28 @@ class Arena:
         self._memory: Memory | None = None
         self._sizes: Sequence[int] | None = None
 
+    @property
+    def is_large(self) -> bool:
+        return self.size > _LEAST_REGROWN
+
     def reserve(self, size: int) -> None:
         if size > self.size:
-            size = max(size, 2 * self.size, _LEAST_REGROWN * (self.size > 0))
+            roomy = max(size, 2 * self.size, _LEAST_REGROWN * (self.size > 0))
             self._transfers.finish()
-            self._memory, self._sizes, self.size = None, None, 0
-            self.generation += 1
-            self._memory = self._device.allocate(size)
-            self.address, self.size = self._memory.ptr, size
+            self.release()
+            try:
+                self._take(roomy)
+            except OutOfMemory:
+                self._take(size)
+
+    def release(self) -> None:
+        """The GPU must be idle."""
+        self.generation += 1
+        self._memory, self._sizes, self.size = None, None, 0
+
+    def _take(self, size: int) -> None:
+        memory = self._device.allocate(size)
+        self._memory, self.address, self.size = memory, memory.ptr, size
 
     def write_sizes(self, sizes: tuple[int, ...]) -> None:
         if sizes != self._sizes:

@@ -37,6 +37,9 @@ class Batch:
         if len(self._copies) == 3 * _ROOM:
             self.launch()
 
+    def discard(self) -> None:
+        self._copies = []
+
     def launch(self) -> None:
         copies, self._copies = self._copies, []
         if len(copies) == 3:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cuonnx.ir import graph
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, ON_GPU, UINT8, Array
@@ -13,6 +13,7 @@ from cuonnx.ir.program import Segment
 from cuonnx.ir.sizes import compile_function
 from cuonnx.ir.values import Key, Value
 from cuonnx.runtime.compiled import CompiledStage
+from cuonnx.runtime.device import Lap
 from cuonnx.runtime.evaluated import EvaluatedStage
 
 # Branches, by the signature of the values that have just come in.
@@ -47,13 +48,26 @@ class Branch:
             self.host_inputs = [x.op.key for x in order if isinstance(x.op, Input)]
 
 
+class Switch(Protocol):
+    terminate: bool  # Another thread may set it.
+
+
+class Request(NamedTuple):
+    """What a caller asks for besides the outputs."""
+
+    on_gpu: bool  # whether it has arrays there, or wants some
+    outputs_on_host: bool
+    warm_up: bool = False
+    switch: Switch | None = None
+    lap: Lap | None = None
+
+
 class Call:
-    def __init__(self, *, outputs_on_host: bool, warm_up: bool) -> None:
+    def __init__(self, request: Request) -> None:
+        self.request = request
         self.values: dict[Any, Value] = {}
         self.sizes: tuple[int, ...] = ()
         self.answers: list[Sequence[Value]] = []  # what a walk would have been told so far
-        self.warm_up = warm_up
-        self._outputs_on_host = outputs_on_host
 
     def admit(self, values: Mapping[Any, Value]) -> tuple[Hashable, ...]:
         """Take in inputs, and give their signature: all that a walk sees of them but sizes."""
@@ -72,15 +86,15 @@ class Call:
         return tuple(signature)
 
     def run(self, branch: Branch) -> None:
-        segment, values = branch.segment, self.values
+        segment, values, request = branch.segment, self.values, self.request
         to_host: Container[int]
         for runners, keys in branch.parts:
             if segment.final or segment.procedure:
-                to_host = keys.values() if segment.final and self._outputs_on_host else ()
+                to_host = keys.values() if segment.final and request.outputs_on_host else ()
             else:
                 to_host = [own for key, own in keys.items() if key in segment.results]
             for runner in runners:
-                values.update(runner.run(values, self.sizes, to_host, self.warm_up))
+                values.update(runner.run(values, self.sizes, to_host, request.warm_up, request.lap))
             for key, own in keys.items():
                 values[key] = values[own]
 

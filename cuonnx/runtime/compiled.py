@@ -20,7 +20,7 @@ from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime import tuning
 from cuonnx.runtime.arena import Arena
 from cuonnx.runtime.buckets import Buckets, Key
-from cuonnx.runtime.device import Device, Launch, aligned
+from cuonnx.runtime.device import Device, Lap, Launch, aligned
 from cuonnx.runtime.faults import Faults
 from cuonnx.runtime.launching import Launcher, Place
 from cuonnx.runtime.transfers import Transfers
@@ -42,13 +42,34 @@ class Gpu:
         self.tuner = tuning.Tuner(device, enabled=tunes)
         self.unchecked: dict[Faults, None] = {}  # of the stages that may still be running
 
-    def finish(self) -> None:
+    def finish(self, *, always: bool = False) -> None:
         """Wait for the stages that have been launched, and raise the first of their faults."""
-        if self.unchecked:
+        if self.unchecked or always:
             self.transfers.finish()
-            unchecked, self.unchecked = self.unchecked, {}
-            if messages := [message for faults in unchecked if (message := faults.take())]:
-                raise InvalidArgument(messages[0])
+            if fault := self._take_faults():
+                raise InvalidArgument(fault)
+
+    def abandon(self) -> str:
+        """Clear up after a call that has stopped half way, and give its first fault, if any."""
+        self.transfers.abandon()
+        return self._take_faults()
+
+    def shrink(self) -> None:
+        """Free all that the next call can take again without compiling."""
+        self.transfers.abandon()
+        self.arena.release()
+        self.device.shrink()
+
+    def forget(self) -> None:
+        """Free the rest too. No stage from before may run again."""
+        self.shrink()
+        self.weights.release()
+        self.device.forget()
+
+    def _take_faults(self) -> str:
+        messages = [message for faults in self.unchecked if (message := faults.take())]
+        self.unchecked.clear()
+        return messages[0] if messages else ""
 
 
 @dataclass
@@ -102,6 +123,7 @@ class CompiledStage:
         sizes: tuple[int, ...],
         to_host: Container[int],
         warm_up: bool,
+        lap: Lap | None,
     ) -> dict[int, Array]:
         """It waits for the GPU only if a result goes `to_host`.
 
@@ -114,7 +136,10 @@ class CompiledStage:
         gpu.unchecked[self._launcher.faults] = None
         gpu.arena.write_sizes(sizes)
         transfers.upload_all([(addresses[x], values[key]) for key, x in self.plan.inputs.items()])
-        self._launch(bucket, warm_up)
+        if lap:
+            self._launch_one_by_one(bucket, lap)
+        else:
+            self._launch(bucket, warm_up)
 
         results, waits = {}, False
         for (key, x, dtype), shape in zip(self._outputs, self._shapes(*sizes), strict=True):
@@ -153,6 +178,15 @@ class CompiledStage:
         stream = gpu.device.stream
         for launch in [bucket.replay] if bucket.replay else bucket.launches.values():
             launch(stream)
+
+    def _launch_one_by_one(self, bucket: _Bucket, lap: Lap) -> None:
+        device = self._gpu.device
+        device.synchronize()
+        lap((), True)
+        for step, launch in zip(self.plan.launches, bucket.launches.values(), strict=True):
+            launch(device.stream)
+            device.synchronize()
+            lap([x.origin for x in getattr(step, "members", [step.root])], True)
 
     def _bucket(self, rounded: Key, favourite: Key | None) -> _Bucket:
         arena, key = self._gpu.arena, (rounded, favourite)

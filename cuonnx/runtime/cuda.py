@@ -6,9 +6,11 @@ import contextlib
 import ctypes
 import functools
 import logging
+import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cupy
@@ -17,31 +19,46 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from cuonnx.compiler import Target
-from cuonnx.errors import Fail
+from cuonnx.errors import CudaError, InvalidArgument, NoDriver
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from cuonnx.kernels import cublaslt, nvrtc, recipe
+from cuonnx.kernels import cublaslt, nvrtc, nvrtc_worker, recipe
 from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Problem
 from cuonnx.kernels.source import Code, Geometry, pack_arguments
-from cuonnx.runtime.device import Launch, Memory, Plans
+from cuonnx.runtime.budget import NO_LIMIT, Budget
+from cuonnx.runtime.device import Launch, Memory, Plans, in_turn
+from cuonnx.runtime.failures import OWN_ERRORS, explained
 
 _MOST_PROBLEMS = 4096
+_CAPTURE_INVALIDATED = 901  # a cudaError_t
 _functions: dict[tuple[int, str], Any] = {}  # by device and source; loaded once in a process
+_no_capture = threading.Lock()  # CUDA refuses to wait for a whole GPU during one.
+_log = logging.getLogger("cuonnx")
 
 
 def device_count() -> int:
-    return int(runtime.getDeviceCount())
+    """It raises if no kernel could run."""
+    if not runtime.driverGetVersion():
+        raise NoDriver("no NVIDIA driver is installed, or this container was started without it")
+    with OWN_ERRORS:
+        count = int(runtime.getDeviceCount())
+        nvrtc_worker.version()
+    return count
 
 
 class CudaDevice:
     xp: ModuleType = cupy
 
-    def __init__(self, index: int, *, tf32: bool) -> None:
+    def __init__(self, index: int, *, tf32: bool, limit: int, stream: int) -> None:
+        """Unless `stream` is 0, all work goes there."""
         self._index = index
-        with cupy.cuda.Device(index) as device:
+        self._budget = Budget(limit)
+        with OWN_ERRORS, cupy.cuda.Device(index) as device:
             processors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, index)
             self.target = Target(int(device.compute_capability), processors, tf32)
             self._own_stream = cupy.cuda.Stream(non_blocking=True)
+        handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+        self._given_stream = cupy.cuda.Stream.from_external(handle) if stream else None
         self.stream: int = self._own_stream.ptr
         self._matmuls: dict[Problem, cublaslt.Matmul] = {}
 
@@ -52,24 +69,65 @@ class CudaDevice:
 
     @contextlib.contextmanager
     def activate(self, *, follow_caller: bool) -> Iterator[None]:
-        previous = runtime.getDevice()
-        runtime.setDevice(self._index)  # In a new thread, this also makes the context current.
-        try:
-            with cupy.cuda.get_current_stream() if follow_caller else self._own_stream as stream:
-                self.stream = stream.ptr
-                yield
-        finally:
-            if previous != self._index:
-                runtime.setDevice(previous)
+        with OWN_ERRORS:
+            previous = runtime.getDevice()
+            try:
+                runtime.setDevice(
+                    self._index
+                )  # In a new thread, it also makes the context current.
+                with self._stream(follow_caller) as stream, self._counting():
+                    self.stream = stream.ptr
+                    yield
+            finally:
+                if previous != self._index:
+                    runtime.setDevice(previous)
 
     def synchronize(self) -> None:
         runtime.streamSynchronize(self.stream)
 
+    def wait_for_all_streams(self) -> None:
+        with OWN_ERRORS, _no_capture:
+            cupy.cuda.Device(self._index).synchronize()
+
+    def _stream(self, follow_caller: bool) -> Any:
+        if not follow_caller:
+            return self._given_stream or self._own_stream
+        callers = cupy.cuda.get_current_stream()
+        if self._given_stream and self._given_stream != callers:
+            self._given_stream.wait_event(callers.record())
+        return self._given_stream or callers
+
     # Memory. Weights and the arena bypass CuPy's pool, which would hold on to what they give back.
 
     def allocate(self, size: int) -> Memory:
-        memory: Memory = cupy.cuda.Memory(size)
-        return memory
+        with OWN_ERRORS:
+            return self._budget.take(size, cupy.cuda.Memory)
+
+    def shrink(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def forget(self) -> None:
+        self._matmuls.clear()
+        for name in ("_cudnn", "_library", "_workspace"):
+            vars(self).pop(name, None)
+
+    def _counting(self) -> contextlib.AbstractContextManager[None]:
+        """Under a limit, CuPy's arrays count too, for as long as they live."""
+        if self._budget.limit == NO_LIMIT:
+            return contextlib.nullcontext()
+        usual = cupy.cuda.get_allocator()
+
+        def allocate(size: int) -> Any:
+            memory = self._budget.take(size, usual)
+            return self._pointer(memory.ptr, size, memory)
+
+        counting: contextlib.AbstractContextManager[None] = cupy.cuda.using_allocator(allocate)
+        return counting
+
+    def _pointer(self, address: int, size: int, owner: object) -> Any:
+        return cupy.cuda.MemoryPointer(
+            cupy.cuda.UnownedMemory(address, size, owner, self._index), 0
+        )
 
     def allocate_pinned(self, size: int) -> Array:
         address = runtime.hostAlloc(size, runtime.hostAllocPortable | runtime.hostAllocMapped)
@@ -82,6 +140,16 @@ class CudaDevice:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return cupy.ndarray(shape, dtype)
+
+    def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        with OWN_ERRORS:
+            if (
+                size
+                and runtime.pointerGetAttributes(address).type == runtime.memoryTypeUnregistered
+            ):
+                raise InvalidArgument(f"the address {address:#x} is not on a GPU")
+            return cupy.ndarray(shape, dtype, self._pointer(address, size, None))
 
     def owns(self, array: object) -> bool:
         return isinstance(array, cupy.ndarray)
@@ -157,12 +225,18 @@ class CudaDevice:
 
     def capture(self, launches: Sequence[Launch]) -> Launch:
         stream = self._own_stream
-        stream.begin_capture(runtime.streamCaptureModeRelaxed)
         try:
-            for launch in launches:
-                launch(stream.ptr)
-        finally:
-            graph = stream.end_capture()
+            with _no_capture:
+                try:
+                    stream.begin_capture(runtime.streamCaptureModeRelaxed)
+                    in_turn(launches)(stream.ptr)
+                finally:
+                    graph = stream.end_capture()
+        except runtime.CUDARuntimeError as error:
+            if error.status != _CAPTURE_INVALIDATED:
+                raise
+            _log.warning("another thread broke off a capture, so these sizes run without a graph")
+            return in_turn(launches)
         return lambda stream: runtime.graphLaunch(graph.graphExec, stream)
 
     @functools.cached_property
@@ -177,7 +251,7 @@ class CudaDevice:
 
             library = cudnn.Library(self._library.workspace, tf32=self.target.tf32)
         except (ImportError, OSError, RuntimeError) as error:
-            logging.getLogger("cuonnx").info("convolutions are tuned without cuDNN: %s", error)
+            _log.info("convolutions are tuned without cuDNN: %s", error)
             return None
         return functools.lru_cache(_MOST_PROBLEMS)(functools.partial(cudnn.Plans, library))
 
@@ -217,5 +291,5 @@ def _tensor_map(boxes: Boxes) -> bytes:
 
 def _checked(answer: Sequence[Any]) -> Sequence[Any]:
     if answer[0]:
-        raise Fail(f"the CUDA driver failed: {answer[0].name}")
+        raise explained(CudaError(answer[0].name))
     return answer[1:]

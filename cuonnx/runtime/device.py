@@ -15,6 +15,8 @@ from cuonnx.kernels.matmul import Pointers, Problem
 from cuonnx.kernels.source import Code, Geometry
 
 Launch: TypeAlias = Callable[[int], None]  # puts work on the stream that it is given
+# Tells a profile which nodes have run since it was last called, and whether on the GPU.
+Lap: TypeAlias = Callable[[Sequence[str], bool], None]
 
 ALIGNMENT = 256  # of every buffer's start and length, so that a wide load may overhang the data
 
@@ -59,11 +61,23 @@ class Device(Protocol):
         """The card and the libraries, as far as tuning depends on them."""
 
     def activate(self, *, follow_caller: bool) -> AbstractContextManager[None]:
-        """Work on the caller's current stream, or else on one of our own."""
+        """Work after what is on the caller's current stream, or else regardless of it.
+
+        Whatever a library raises inside comes out as one of our errors.
+        """
 
     def synchronize(self) -> None: ...
 
+    def wait_for_all_streams(self) -> None:
+        """Any thread may call this, without `activate`."""
+
     def allocate(self, size: int) -> Memory: ...
+
+    def shrink(self) -> None:
+        """Give back the memory of arrays that are gone."""
+
+    def forget(self) -> None:
+        """Give back the libraries' memory too. No earlier launch may be used again."""
 
     def allocate_pinned(self, size: int) -> Array:
         """Bytes on the host that kernels and asynchronous copies can reach."""
@@ -71,6 +85,9 @@ class Device(Protocol):
     def copy(self, to: int, source: int, size: int) -> None: ...
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
+
+    def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        """An array over memory that is someone else's. It needs no `activate`."""
 
     def owns(self, array: object) -> bool: ...
 

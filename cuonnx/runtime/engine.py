@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import secrets
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -24,14 +22,13 @@ from cuonnx.ir.evaluator import Constants
 from cuonnx.ir.program import ENTROPY, Bits, Place, Segment
 from cuonnx.ir.tensor import Tensor
 from cuonnx.ir.values import Stored, Value
-from cuonnx.runtime.call import Branch, Call, Part, Tree, as_sizes
+from cuonnx.runtime.call import Branch, Call, Part, Request, Tree, as_sizes
 from cuonnx.runtime.compiled import CompiledStage, Gpu
 from cuonnx.runtime.device import Device
 from cuonnx.runtime.evaluated import EvaluatedStage
 
 _MOST_BRANCHES = 64  # from one point of a Program; the oldest is dropped
 _MOST_ANSWERS = 256
-_IDLE = contextlib.nullcontext()
 _log = logging.getLogger("cuonnx")
 
 
@@ -39,43 +36,43 @@ _log = logging.getLogger("cuonnx")
 class Settings:
     compiles: bool = True
     captures: bool = True
-    tunes: bool = True
+    deterministic: bool = False
     falls_back_to_cpu: bool = True
+    seed: int | None = None  # for random operators that have none
 
 
 class Engine:
     def __init__(self, graph: Graph, device: Device | None, settings: Settings) -> None:
         self.device = device
-        self.gpu = device and Gpu(device, captures=settings.captures, tunes=settings.tunes)
+        tunes = not settings.deterministic
+        self.gpu = Gpu(device, captures=settings.captures, tunes=tunes) if device else None
         self.programs: Tree = {}
         self.walks = 0
         self._model, self._settings = Body(graph), settings
         self._best = Tier.NUMPY if not device else Tier.COMPILED if settings.compiles else Tier.CUPY
-        self._constants = {
-            Tier.NUMPY: Constants(np),
-            Tier.CUPY: Constants(device.xp if device else np),
-        }
-        self._entropy = zip(itertools.repeat(secrets.randbits(64)), itertools.count())
-        self._lock = threading.Lock()
+        self._constants: dict[Tier, Constants] = {}
+        seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
+        self._entropy = zip(itertools.repeat(seed), itertools.count())
 
     def run(
-        self, feeds: Mapping[str, Value], outputs: tuple[str, ...], *, warm_up: bool = False
+        self, feeds: Mapping[str, Value], outputs: tuple[str, ...], request: Request
     ) -> list[Value]:
-        """`feeds` are valid, and in the order of the graph's inputs."""
-        on_gpu = self.device is not None and any(map(self._is_on_gpu, feeds.values()))
-        call = Call(outputs_on_host=not on_gpu, warm_up=warm_up)
-        with self._lock, self.device.activate(follow_caller=on_gpu) if self.device else _IDLE:
-            try:
-                places = self.follow(self._model, self.programs, call, feeds, outputs)
-                return self._delivered(call, places, on_gpu)
-            finally:
-                if self.gpu:  # A bad index is the likely cause of any later error.
-                    self.gpu.finish()
+        """The device must be active, and may still be at work afterwards."""
+        places = self.follow(self._model, self.programs, call := Call(request), feeds, outputs)
+        return self._delivered(call, places)
+
+    def forget(self) -> None:
+        """Drop all that earlier calls have left, as if the model had just been loaded."""
+        self.programs, self._constants = {}, {}
+        if self.gpu:
+            self.gpu.forget()
 
     def follow(
         self, body: Body, tree: Tree, call: Call, feeds: Mapping[str, Value], outputs: Sequence[str]
     ) -> Sequence[Place]:
         """Run a Program, and say where the call has its results."""
+        if (switch := call.request.switch) and switch.terminate:
+            raise Fail("the call has stopped, because its RunOptions.terminate is set")
         steering = self._steering(feeds) if body.nested else ()
         branches = tree.setdefault((outputs, call.admit(feeds), steering), [])
         while True:
@@ -162,7 +159,7 @@ class Engine:
         grow(last := walk(body, feeds, outputs, answer, self._steers))
         return last.results
 
-    def _delivered(self, call: Call, places: Sequence[Place], on_gpu: bool) -> list[Value]:
+    def _delivered(self, call: Call, places: Sequence[Place]) -> list[Value]:
         """Each array is the caller's alone, even if the graph computes two of them as one."""
         seen: set[int] = set()
 
@@ -175,19 +172,13 @@ class Engine:
             seen.add(memory)
             return value
 
-        move = self.to_device if on_gpu else self.to_host
+        move = self.to_host if call.request.outputs_on_host else self.to_device
         return [
             [move(array).copy() for array in call.values[place.key]]
             if isinstance(place, Stored)
             else own(self.fetch(call, place))
             for place in places
         ]
-
-    def _is_on_gpu(self, value: Value) -> bool:
-        assert self.device
-        return self.device.owns(value) or (
-            type(value) is list and any(map(self.device.owns, value))
-        )
 
     def _steers(self, value: Value) -> bool:
         """Whether it is a counter or a condition that the host can follow without the GPU."""
@@ -213,7 +204,9 @@ class Engine:
             self._report(reason, stage.tier)
         if self.gpu and stage.tier == Tier.COMPILED:
             return CompiledStage(stage, symbol_count, self.gpu)
-        return EvaluatedStage(stage, symbol_count, self._constants[stage.tier], self.device)
+        xp = self.device.xp if self.device and stage.tier == Tier.CUPY else np
+        constants = self._constants.setdefault(stage.tier, Constants(xp))
+        return EvaluatedStage(stage, symbol_count, constants, self.device)
 
     def _report(self, reason: str, tier: Tier) -> None:
         if tier != Tier.NUMPY:
@@ -228,15 +221,17 @@ class _Machine:
     """See `ir.values.Machine`."""
 
     def __init__(self, engine: Engine, call: Call, branch: Branch) -> None:
-        self._engine, self._warm_up, self._trees = engine, call.warm_up, branch.bodies
+        self._engine, self._trees = engine, branch.bodies
+        self._request = call.request._replace(outputs_on_host=False)
         self.xp: ModuleType = engine.device.xp if engine.device else np
         self.to_host, self.to_device = engine.to_host, engine.to_device
 
     def run(self, body: Body, values: Sequence[Value]) -> list[Value]:
         if len(values) != len(body.inputs):
             raise InvalidGraph("its body does not take as many inputs as it is given")
-        call = Call(outputs_on_host=False, warm_up=self._warm_up)
-        self._warm_up = False  # Once is enough for all the turns of a loop.
+        call = Call(self._request)
+        if self._request.warm_up:  # Once is enough for all the turns of a loop.
+            self._request = self._request._replace(warm_up=False)
         feeds, tree = dict(zip(body.inputs, values, strict=True)), self._trees.setdefault(body, {})
         places = self._engine.follow(body, tree, call, feeds, body.graph.output_names)
         return [self._engine.fetch(call, place) for place in places]

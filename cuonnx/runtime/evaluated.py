@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
+from functools import partial
 
 import numpy as np
 
 from cuonnx.compiler.stages import Stage, Tier
 from cuonnx.ir.dtypes import ON_GPU, Array
 from cuonnx.ir.evaluator import Constants, Evaluator
-from cuonnx.runtime.device import Device
+from cuonnx.runtime.device import Device, Lap
 
 
 class EvaluatedStage:
@@ -28,13 +29,20 @@ class EvaluatedStage:
         sizes: tuple[int, ...],
         to_host: Container[int],
         warm_up: bool,
+        lap: Lap | None,
     ) -> dict[int, Array]:
         on_host = self.stage.tier == Tier.NUMPY
         inputs = {key: self._moved(values[key], on_host) for key in self._evaluator.inputs}
-        results = zip(self.stage.keys, self._evaluator(inputs, sizes), strict=True)
+        arrays = self._evaluator(inputs, sizes, lap and partial(self._report, lap))
+        results = zip(self.stage.keys, arrays, strict=True)
         if on_host and not self.stage.reasons:  # It is host work, or there is no GPU.
             return dict(results)
         return {key: self._moved(array, key in to_host) for key, array in results}
+
+    def _report(self, lap: Lap, *origins: str) -> None:
+        if self._device:
+            self._device.synchronize()
+        lap(origins, self.stage.tier != Tier.NUMPY)
 
     def _moved(self, array: Array, to_host: bool) -> Array:
         if self._device is None or array.dtype not in ON_GPU:

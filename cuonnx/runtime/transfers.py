@@ -29,12 +29,15 @@ class Transfers:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="cuonnx")
         self._pool = _PinnedPool(device)
+        self._batch = Batch(device)
+        self._begin()
+
+    def _begin(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="cuonnx")
         self._staging = np.empty(0, np.uint8)
         self._start = self._used = 0
         self._arrivals: list[tuple[Array, Array]] = []
-        self._batch = Batch(device)
 
     def upload_all(self, uploads: Iterable[tuple[int, Array]]) -> None:
         """Like `upload`, but only for what kernels read after they have waited for the last."""
@@ -95,6 +98,15 @@ class Transfers:
         for result, staged in arrivals:
             result[...] = staged
 
+    def abandon(self) -> None:
+        """Wait for the copies that have started, drop the others, and free the pinned memory."""
+        self._batch.discard()
+        self._device.synchronize()
+        self._pool.release_free_blocks()
+        # Threads may still be filling the old staging memory.
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._begin()
+
     def _staged(self, array: Array) -> int:
         at = self._stage(array.nbytes)
         np.ndarray(array.shape, array.dtype, self._staging, at)[...] = array
@@ -143,7 +155,7 @@ class _PinnedPool:
         )
         if home is None:
             if self._total + length > _MOST_LENT:
-                self._release_free_blocks()
+                self.release_free_blocks()
             if self._total + length > _MOST_LENT:
                 return np.empty(size, np.uint8)
             home = self._free[length]
@@ -151,7 +163,7 @@ class _PinnedPool:
             self._total += length
         return np.asarray(_Loan(home, size))
 
-    def _release_free_blocks(self) -> None:
+    def release_free_blocks(self) -> None:
         for blocks in self._free.values():
             while blocks:
                 self._total -= blocks.pop().size

@@ -15,8 +15,12 @@ from cuonnx.runtime.transfers import Transfers
 
 class Weights:
     def __init__(self, device: Device, transfers: Transfers) -> None:
-        self.size = 0
         self._device, self._transfers = device, transfers
+        self.release()
+
+    def release(self) -> None:
+        """No Plan that has been prepared so far may run again."""
+        self.size = 0
         self._numbering = graph.Numbering()
         self._addresses: dict[tuple[int, object], int] = {}
         self._blocks: list[Memory] = []

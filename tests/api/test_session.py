@@ -1,12 +1,10 @@
-import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import cuonnx
-from cuonnx.api import providers
-from tests.support import assert_close, normal, open_session, oracle, parse, runners
+from tests.support import assert_close, normal, open_session, oracle, parse
 
 MODEL = parse(
     """g (float[batch,2] pixels, int64[?] ids, float[2] offset)
@@ -116,40 +114,3 @@ def test_a_free_dimension_can_be_fixed():
     assert session.get_inputs()[0].shape == session.get_outputs()[0].shape == [4, 2]
     with pytest.raises(cuonnx.InvalidArgument, match="expects"):
         session.run(None, FEEDS)
-
-
-def test_provider_options_are_strings_that_can_be_passed_back():
-    options = open_session(MODEL, tf32=False, device_id=None, prefer_nhwc=1).get_provider_options()
-    assert list(options) == [providers.CUDA, providers.CPU]
-    assert options[providers.CUDA] == {
-        "device_id": "0",
-        "use_tf32": "0",
-        "enable_cuda_graph": "1",
-        "prefer_nhwc": "1",
-    }
-    with mock.patch.object(providers, "find_gpus", return_value=(1, "")):
-        assert providers.choose(list(options), list(options.values())) == options
-
-
-def test_what_is_unknown_warns_and_what_is_wrong_raises():
-    with pytest.warns(UserWarning, match="no TensorrtExecutionProvider"):
-        session = cuonnx.InferenceSession(
-            BYTES, providers=["TensorrtExecutionProvider", providers.CPU]
-        )
-    assert session.get_providers() == [providers.CPU]
-    with pytest.warns(UserWarning, match="'use_tf23'"):
-        open_session(MODEL, use_tf23=0)
-    with pytest.raises(cuonnx.InvalidArgument, match="use_tf32 must be 0 or 1"):
-        open_session(MODEL, tf32="maybe")
-
-
-def test_without_cupy_the_model_runs_on_numpy_after_one_warning(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.delitem(sys.modules, "cuonnx.runtime.cuda", raising=False)
-    monkeypatch.delattr("cuonnx.runtime.cuda", raising=False)
-    monkeypatch.setattr(providers, "find_gpus", providers.find_gpus.__wrapped__)
-    with pytest.warns(UserWarning, match="runs on the CPU: .*cuda12 or cuda13 extra") as warned:
-        session = cuonnx.InferenceSession(BYTES, providers=[providers.CUDA])
-    session.run(None, FEEDS)
-    assert len(warned) == 1
-    assert (cuonnx.get_device(), runners(session)[0].stage.tier.name) == ("CPU", "NUMPY")

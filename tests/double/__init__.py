@@ -13,6 +13,7 @@ from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import computed
 from cuonnx.ir.sliding import Conv, Window
 from cuonnx.kernels.source import pack_arguments
+from cuonnx.runtime.budget import NO_LIMIT, Budget
 from cuonnx.runtime.device import in_turn
 from tests.double import build
 
@@ -23,6 +24,9 @@ _one_kernel_at_a_time = threading.Lock()
 
 class DeviceArray(np.ndarray):
     """What stands for a CuPy array."""
+
+    def __dlpack_device__(self):
+        return 2, 0  # CUDA, and the first GPU
 
 
 class ArrayModule:
@@ -128,8 +132,9 @@ class CpuDevice:
     identity = "the test double"
     stream = 0
 
-    def __init__(self, *, tf32, architecture=90):
+    def __init__(self, *, tf32, architecture=90, limit=NO_LIMIT):
         self.target = Target(architecture, processors=16, tf32=tf32)
+        self._budget = Budget(limit)
         self._allocations = weakref.WeakSet()
 
     def activate(self, *, follow_caller):
@@ -139,7 +144,19 @@ class CpuDevice:
         for memory in self._allocations:
             memory.check_guards()
 
+    def wait_for_all_streams(self):
+        """Every launch has ended when it returns."""
+
+    def shrink(self):
+        """It has no pool."""
+
+    def forget(self):
+        """Its libraries hold nothing."""
+
     def allocate(self, size):
+        return self._budget.take(size, self._guarded)
+
+    def _guarded(self, size):
         self._allocations.add(memory := Memory(size))
         return memory
 
@@ -158,6 +175,10 @@ class CpuDevice:
 
     def empty(self, shape, dtype):
         return DeviceArray(shape, dtype)
+
+    def borrow(self, address, shape, dtype):
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address or 1)
+        return DeviceArray(shape, dtype, memory)
 
     def owns(self, array):
         return isinstance(array, DeviceArray)

@@ -1,0 +1,94 @@
+"""A model on one choice of providers: all of a session's kinds of call go through here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from cuonnx.api import arrays, process, providers
+from cuonnx.api.feeds import Feeds, check_names
+from cuonnx.api.options import SHRINKAGE, GraphOptimizationLevel, RunOptions, SessionOptions
+from cuonnx.api.profile import Profile
+from cuonnx.api.values import OrtValue
+from cuonnx.errors import InvalidArgument
+from cuonnx.frontend.model import Graph
+from cuonnx.ir.dtypes import Array
+from cuonnx.ir.values import Value
+from cuonnx.runtime.call import Request
+from cuonnx.runtime.engine import Engine, Settings
+from cuonnx.runtime.executor import Executor
+
+
+class Runner:
+    def __init__(
+        self,
+        graph: Graph,
+        options: SessionOptions,
+        chosen: providers.Choice,
+        profile: Profile | None,
+    ) -> None:
+        self.graph, self.providers, self.profile = graph, chosen, profile
+        cuda = chosen.get(providers.CUDA)
+        device = providers.open_device(cuda) if cuda else None
+        level = int(options.graph_optimization_level)
+        settings = Settings(
+            compiles=level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+            captures=bool(cuda and cuda["enable_cuda_graph"] == "1"),
+            deterministic=options.use_deterministic_compute,
+            falls_back_to_cpu=options._allows_cpu,
+            seed=process.seed,
+        )
+        self.feeds = Feeds(graph, device)
+        self.engine = Engine(graph, device, settings)
+        self.executor = Executor(self.engine)
+        self.worker = ThreadPoolExecutor(1, thread_name_prefix="cuonnx")
+        self._gpu = int(cuda["device_id"]) if cuda else None
+
+    def run(
+        self,
+        names: Sequence[str] | None,
+        given: Mapping[str, Any],
+        options: RunOptions | None,
+        *,
+        outputs_on_host: bool | None = None,
+        warm_up: bool = False,
+    ) -> list[Value]:
+        """Unless told, it leaves the outputs on the GPU if it is given an array there."""
+        if options is not None and not isinstance(options, RunOptions):
+            raise InvalidArgument(f"run_options must be cuonnx.RunOptions, not {type(options)}")
+        feeds, profile = self.feeds(given), None if warm_up else self.profile
+        on_gpu = self.feeds.any_on_gpu(feeds)
+        if outputs_on_host is None:  # Programs that feed OrtValues expect NumPy arrays.
+            outputs_on_host = not on_gpu or OrtValue in map(type, given.values())
+        lap, start = (profile.lap, profile.now()) if profile else (None, 0)
+        request = Request(on_gpu or not outputs_on_host, outputs_on_host, warm_up, options, lap)
+        results = self.executor.run(feeds, self.outputs(names), request)
+        if profile:
+            profile.add("model_run", start)
+        if options and "gpu" in options._entries.get(SHRINKAGE, ""):
+            self.executor.shrink()
+        return results
+
+    def outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
+        if not names:
+            return self.graph.output_names
+        if isinstance(names, str):
+            raise InvalidArgument(f"output_names must be a list, such as [{names!r}]")
+        check_names("output", names, self.graph.output_names)
+        return tuple(names)
+
+    def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """Fill the first of each pair from the second. Those on our GPU share a launch."""
+        ours = []
+        for target, source in pairs:
+            if self._gpu is not None and arrays.place_of(target) == self._gpu:
+                ours.append((target, source))
+            else:
+                arrays.fill(target, source)
+        if ours:
+            self.executor.copy(ours)
+
+    def wait_for_gpu(self) -> None:
+        if self.engine.device:
+            self.engine.device.wait_for_all_streams()

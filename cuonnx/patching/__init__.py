@@ -1,0 +1,87 @@
+"""Puts cuonnx in the place of onnxruntime, for programs that cannot be edited."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType
+
+from cuonnx.api.providers import CUDA, DEFAULTS, Choice
+from cuonnx.api.session import InferenceSession
+from cuonnx.patching.distribution import API_LEVEL, Finder
+
+FORCE_GPU = "CUONNX_FORCE_GPU"  # tells worker processes
+
+_NAME = "onnxruntime"
+_FOR_WORKERS = str(Path(__file__).with_name("workers"))
+
+
+class GpuSession(InferenceSession):
+    """It asks for the GPU, whatever the program asks for."""
+
+    def _preferred(self, wanted: Choice) -> Choice:
+        return {CUDA: dict(DEFAULTS[CUDA])} | wanted
+
+
+def patch_onnxruntime(force_gpu: bool = False) -> None:
+    """From now on, `import onnxruntime` gives cuonnx, here and in `multiprocessing` workers.
+
+    Modules that have imported it already are switched over too. With `force_gpu`, sessions ask
+    for the GPU even if the program names only the CPU.
+    """
+    import cuonnx
+
+    public = {name: getattr(cuonnx, name) for name in cuonnx.__all__}
+    public |= {"InferenceSession": GpuSession} if force_gpu else {}
+    stand_ins = {
+        _NAME: _package(_NAME, __version__=API_LEVEL, __file__=cuonnx.__file__, **public),
+        f"{_NAME}.capi": _package(f"{_NAME}.capi"),
+        f"{_NAME}.transformers": _package(f"{_NAME}.transformers"),
+    }
+    for name in ("backend", "capi.onnxruntime_pybind11_state", "transformers.io_binding_helper"):
+        stand_ins[f"{_NAME}.{name}"] = importlib.import_module(f"cuonnx.{name}")
+    for name, module in stand_ins.items():
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(stand_ins[parent], child, module)
+
+    earlier = {name: sys.modules.pop(name) for name in [*sys.modules] if _is_theirs(name)}
+    _switch_over(earlier, stand_ins)
+    sys.modules.update(stand_ins)
+    os.environ[FORCE_GPU] = str(int(force_gpu))
+    if _FOR_WORKERS not in sys.path:
+        sys.path.insert(0, _FOR_WORKERS)
+    if Finder not in sys.meta_path:
+        sys.meta_path.append(Finder)
+
+
+def _is_theirs(name: str) -> bool:
+    return name.partition(".")[0] == _NAME
+
+
+def _package(name: str, **members: object) -> ModuleType:
+    """Submodules that cuonnx lacks, such as the quantiser, come from the real one, if installed."""
+    real = PathFinder.find_spec(_NAME, [entry for entry in sys.path if entry != _FOR_WORKERS])
+    folders = real.submodule_search_locations or [] if real else []
+    spec = ModuleSpec(name, None, origin="cuonnx")
+    spec.submodule_search_locations = [os.path.join(f, *name.split(".")[1:]) for f in folders]
+    module = module_from_spec(spec)
+    vars(module).update(members)
+    return module
+
+
+def _switch_over(earlier: dict[str, ModuleType], stand_ins: dict[str, ModuleType]) -> None:
+    """Rebind each global of each other module that holds a module, class or function of theirs."""
+    successors: dict[int, object] = {}
+    for name in earlier.keys() & stand_ins.keys():
+        old, new = vars(earlier[name]), vars(stand_ins[name])
+        successors[id(earlier[name])] = stand_ins[name]
+        successors |= {id(old[key]): new[key] for key in old.keys() & new if callable(old[key])}
+    for name, module in [*sys.modules.items()] if successors else ():
+        if name.partition(".")[0] != "cuonnx" and issubclass(type(module), ModuleType):
+            members = object.__getattribute__(module, "__dict__")  # A lazy module stays asleep.
+            members |= {k: successors[id(v)] for k, v in [*members.items()] if id(v) in successors}

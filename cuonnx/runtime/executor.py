@@ -1,0 +1,93 @@
+"""Takes a session's calls one at a time, and leaves it in working order whatever ends one."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from cuonnx.errors import Fail, InvalidArgument, OutOfMemory
+from cuonnx.ir.dtypes import Array
+from cuonnx.ir.values import Value
+from cuonnx.runtime.call import Request
+from cuonnx.runtime.compiled import Gpu
+from cuonnx.runtime.engine import Engine
+
+_Result = TypeVar("_Result")
+
+
+class Executor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._is_open = self._is_settled = True
+
+    def run(
+        self, feeds: Mapping[str, Value], outputs: tuple[str, ...], request: Request
+    ) -> list[Value]:
+        """`feeds` are valid, and in the order of the graph's inputs. The results are complete."""
+        engine = self._engine
+
+        def attempt() -> list[Value]:
+            try:
+                return self._on_device(lambda: engine.run(feeds, outputs, request), request.on_gpu)
+            except MemoryError as error:
+                raise OutOfMemory(str(error) or "the host has no more memory") from None
+
+        with self._lock:
+            self.check_open()
+            if engine.gpu:
+                for make_room in (engine.gpu.shrink, engine.forget):
+                    with contextlib.suppress(OutOfMemory):
+                        return attempt()
+                    self._on_device(make_room)
+            return attempt()
+
+    def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """Fill the first of each pair, which is dense on the session's GPU, from the second."""
+        gpu = self._engine.gpu
+        assert gpu
+        uploads = [(gpu.device.address(target), source) for target, source in pairs]
+        with self._lock:
+            self.check_open()
+            self._on_device(lambda: gpu.transfers.upload_all(uploads), follow_caller=True)
+
+    def shrink(self) -> None:
+        """Give back the memory of the largest call so far, unless that was little."""
+        with self._lock:
+            if (gpu := self._engine.gpu) and gpu.arena.is_large:
+                self._on_device(gpu.shrink)
+
+    def close(self) -> None:
+        with self._lock:
+            was_open, self._is_open = self._is_open, False
+            if was_open:
+                self._on_device(self._engine.forget)
+
+    def check_open(self) -> None:
+        if not self._is_open:
+            raise Fail("the session is closed")
+
+    def _on_device(self, work: Callable[[], _Result], follow_caller: bool = False) -> _Result:
+        if not (gpu := self._engine.gpu):
+            return work()
+        with gpu.device.activate(follow_caller=follow_caller):
+            if not self._is_settled:  # The clearing up was itself interrupted.
+                self._settle(gpu)
+            try:
+                self._is_settled = False
+                result = work()
+                gpu.finish(always=follow_caller)
+                self._is_settled = True
+            except BaseException as error:
+                # A bad index is the likely cause of any later error.
+                if (fault := self._settle(gpu)) and isinstance(error, Exception):
+                    raise InvalidArgument(fault) from None
+                raise
+        return result
+
+    def _settle(self, gpu: Gpu) -> str:
+        fault = gpu.abandon()
+        self._is_settled = True
+        return fault

@@ -1,0 +1,65 @@
+"""Turns the exceptions of CuPy and NVIDIA's libraries into ours.
+
+They are known by name, because importing their classes would load libraries that may be missing.
+"""
+
+from __future__ import annotations
+
+import traceback
+from types import TracebackType
+
+from cuonnx import errors
+
+_PACKAGES = {"cuda", "cudnn", "cupy", "cupy_backends", "cupyx", "nvmath"}
+_INSTALL = "install cuonnx with its cuda12 or cuda13 extra"
+_UPDATE = "update the NVIDIA driver, or use the cuda12 extra in place of cuda13"
+
+# The first row counts that has one of its words in the name of the exception, or in its message.
+_CAUSES: list[tuple[tuple[str, ...], type[errors.Error], str]] = [
+    (("CompileException", "NVRTCError"), errors.CompilationError, ""),
+    (
+        ("OutOfMemory", "ErrorMemoryAllocation", "OUT_OF_MEMORY", "ALLOC_FAILED"),
+        errors.OutOfMemory,
+        "",
+    ),
+    (("InsufficientDriver", "RequiresNewerDriver", "NEWER_DRIVER"), errors.DriverTooOld, _UPDATE),
+    (
+        ("ImportError", "ModuleNotFound", "LibNot", "FunctionNotFound", "CUDA headers"),
+        errors.MissingLibrary,
+        _INSTALL,
+    ),
+    (("cuBLAS", "CUBLAS", "CUDNN", "cudnn", "CUFFT", "CUSOLVER"), errors.LibraryError, ""),
+    (("cudaErrorNoDevice",), errors.CudaError, "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"),
+    (
+        ("cudaErrorInitializationError",),
+        errors.CudaError,
+        "CUDA does not survive a fork, so start worker processes with 'spawn'",
+    ),
+]
+
+
+def explained(error: Exception) -> errors.Error:
+    """Our error for one of theirs, with the cure if there is a likely one."""
+    text = f"{type(error).__name__}: {str(error).strip()}"
+    for words, kind, cure in _CAUSES:
+        if any(word in text for word in words):
+            return kind(f"{text}; {cure}" if cure else text)
+    return errors.CudaError(text)
+
+
+class _OwnErrors:
+    """Inside it, what the libraries raise is explained. All else passes as it is."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, Exception) and not isinstance(error, errors.Error):
+            modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(trace)]
+            if any(
+                name.partition(".")[0] in _PACKAGES for name in [type(error).__module__, *modules]
+            ):
+                raise explained(error) from error
+
+
+OWN_ERRORS = _OwnErrors()
