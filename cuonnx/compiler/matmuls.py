@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -102,7 +103,8 @@ def _merged(a: Tensor, family: Sequence[Tensor]) -> list[Tensor]:
         biases = [x.args[2] if len(x.args) == 3 else full(x.shape[1:], 0, x.dtype) for x in family]
         args.append(concat(biases, 0))
     whole = Tensor(family[0].op, args, (a.shape[0], sum(widths)), family[0].dtype)
-    return [whole.slice(1, sum(widths[:n]), width) for n, width in enumerate(widths)]
+    ends = accumulate(widths)
+    return [whole.slice(1, end - width, width) for end, width in zip(ends, widths, strict=True)]
 
 
 def _tanh_gelu_input(x: Tensor) -> tuple[Tensor, list[Tensor]] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Protocol
 
 from cuonnx.ir import primitives as p
@@ -10,6 +11,8 @@ from cuonnx.ir.dtypes import FLOAT32, HALVES, DType
 from cuonnx.ir.expr import hint
 from cuonnx.ir.sliding import Pool
 from cuonnx.ir.tensor import Tensor
+
+_MOST_OPTIONS = 256  # free slots that a tensor chooses among
 
 
 class Step(Protocol):
@@ -60,8 +63,9 @@ def assign_slots(
     for n, step in enumerate(steps):
         for x in step.writes:
             size = hint(x.size) * storage[x].itemsize
+            options = islice(free, _MOST_OPTIONS)
             slot = min(
-                free, key=lambda s: (room[s] < size, abs(room[s] - size)), default=len(slots)
+                options, key=lambda s: (room[s] < size, abs(room[s] - size)), default=len(slots)
             )
             if slot == len(slots):
                 slots.append([])

@@ -6,6 +6,7 @@ import enum
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
@@ -45,14 +46,16 @@ def split(outputs: Sequence[Tensor], best: Tier) -> tuple[list[Stage], list[int]
             if tier != best:
                 reasons[place[x]].append(f"{x.origin}: {reason}")
 
-    handed_on = [a.base for x in place for a in x.args if place.get(a.base, place[x]) != place[x]]
-    keys = {x: -n for n, x in enumerate(dict.fromkeys([*outputs, *handed_on]), 1)}
+    taken: dict[tuple[int, Tier], list[Tensor]] = defaultdict(list)  # by each stage, from others
+    for x, at in place.items():
+        taken[at] += [arg.base for arg in x.args if place.get(arg.base, at) != at]
+    keys = {x: -n for n, x in enumerate(dict.fromkeys(chain(outputs, *taken.values())), 1)}
     results = defaultdict(list)
     for x in keys:
         results[place.get(x.base, (0, _tier(x, best)[0]))].append(x)
     stages = []
     for at in sorted(results):
-        ready = {x: keys[x] for x in handed_on if place[x] != at}
+        ready = {x: keys[x] for x in taken[at]}
         own = freeze(results[at], ready) if ready else results[at]
         stages.append(Stage(at[1], own, [keys[x] for x in results[at]], reasons[at]))
     return stages, [keys[x] for x in outputs]
