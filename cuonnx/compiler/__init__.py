@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cuonnx.compiler import attention, convolutions, layout, matmuls, operands, packing, reductions
+from cuonnx.compiler import (
+    attention,
+    convolutions,
+    layout,
+    matmuls,
+    operands,
+    packing,
+    reductions,
+    views,
+)
 from cuonnx.compiler.calls import Target
 from cuonnx.compiler.plan import Plan, make_plan
 from cuonnx.ir.graph import rewrite
@@ -15,7 +24,7 @@ __all__ = ["Plan", "Target", "compile_plan"]
 
 
 def compile_plan(outputs: Sequence[Tensor], target: Target) -> Plan:
-    outputs = rewrite(outputs, lambda x, uses: packing.keep_packed(x))
+    outputs = rewrite(outputs, lambda x, uses: packing.keep_packed(x) or views.shorten(x))
     outputs = rewrite(outputs, lambda x, uses: attention.fuse(x, uses, target))
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower(x) or matmuls.fuse(x, uses, target))
     outputs = matmuls.merge_siblings(outputs)

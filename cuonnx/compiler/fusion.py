@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -144,9 +145,9 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
             needed_by.update((arg.base, position) for arg in x.args)
         if isinstance(x.op, p.Call | p.Input | p.Constant):
             continue
-        if x not in needed_by:
-            if not reads or is_formula(x):
-                continue
+        if x not in needed_by and (not reads or is_formula(x)):
+            continue
+        if x not in needed_by and not any(expr.is_unwieldy(i) for _, at in reads for i in at):
             cheap = cost[x] <= _CHEAP or (isinstance(x.op, p.Cast) and x.size == 1)
             repeatable = isinstance(x.op, p.View) or (cheap and x not in weights)
             if repeatable and all(fusion.size < _MOST_TENSORS for fusion, _ in reads):
@@ -219,5 +220,5 @@ def _weights(order: Sequence[Tensor]) -> set[Tensor]:
     for x in order:
         if x.static:
             own = int(x.size) if isinstance(x.op, p.Constant) else 0
-            mass[x] = own + sum(mass[arg] for arg in set(x.args))
+            mass[x] = min(own + sum(mass[arg] for arg in set(x.args)), sys.maxsize)
     return {x for x in mass if int(x.size) <= mass[x] and not isinstance(x.op, p.View)}

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+_UNWIELDY = 1000  # characters; the indices of ordinary models take under 150
+
 
 class Symbol(str):
     """A named integer: a size, or an index that stays below `extent`."""
@@ -32,10 +34,12 @@ class Quotient(str):
     low = 0
     numerator: Dim
     denominator: Dim
+    symbols: set[Symbol]
 
     def __new__(cls, numerator: Dim, denominator: Dim) -> Quotient:
         self = super().__new__(cls, f"(({numerator}) // ({denominator}))")
         self.numerator, self.denominator = numerator, denominator
+        self.symbols = symbols(numerator) | symbols(denominator)
         return self
 
 
@@ -170,11 +174,13 @@ def symbols(x: Dim) -> set[Symbol]:
     found: set[Symbol] = set()
     for atoms in terms(x):
         for atom in atoms:
-            if isinstance(atom, Symbol):
-                found.add(atom)
-            else:
-                found |= symbols(atom.numerator) | symbols(atom.denominator)
+            found |= {atom} if isinstance(atom, Symbol) else atom.symbols
     return found
+
+
+def is_unwieldy(x: Dim) -> bool:
+    """Whether `x` must not be built on. Each remainder that it goes through can double it."""
+    return sum(len(atom) for atoms in terms(x) for atom in atoms) > _UNWIELDY
 
 
 def substitute(x: Dim, values: Mapping[Any, Dim]) -> Dim:
