@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from cuonnx.compiler.calls import Target
+from cuonnx.compiler.repeatable import OrderedScatter
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.ordering import Scatter
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.grid import Grid, calling
-from cuonnx.kernels.source import Kernel, literal
+from cuonnx.kernels.source import Kernel, combiner, literal
 
 
 def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list[Kernel]:
     assert isinstance(x.op, Scatter)
-    rows, places = x.args
-    identity, atomic = literal(x.op.identity(x.dtype), x.dtype), f"atomics::{x.op.function}{{}}"
+    rows, identity = x.args[0], literal(x.op.identity(x.dtype), x.dtype)
+    operands = (*x.args, *rows.shape)
+    if isinstance(x.op, OrderedScatter):
+        rest = (x.shape[0], identity, combiner(x.op.function, x.dtype))
+        return [calling(x, storage, "scattering::collect", Grid(x.size), *operands, *rest)]
+    atomic = f"atomics::{x.op.function}{{}}"
     return [
         calling(x, storage, "scattering::fill", Grid(x.size), x.size, identity),
-        calling(
-            x, storage, "scattering::scatter", Grid(rows.size), rows, places, *rows.shape, atomic
-        ),
+        calling(x, storage, "scattering::scatter", Grid(rows.size), *operands, atomic),
     ]
