@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 _CHECK = 16  # bytes of checksum at the end of each entry
+_NO_CACHE = (OSError, RuntimeError)  # The second is for a user who has no home.
 
 
 def folder() -> Path:
@@ -19,7 +20,7 @@ def load(key: str) -> bytes | None:
     """What was stored under `key`, unless it is missing or damaged."""
     try:
         entry = _path(key).read_bytes()
-    except OSError:
+    except _NO_CACHE:
         return None
     data = entry[:-_CHECK]
     return data if entry[-_CHECK:] == _digest(key.encode() + data) else None
@@ -27,8 +28,8 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, data: bytes) -> None:
     """Other processes see all of an entry or none. An unwritable cache is left as it is."""
-    path = _path(key)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*_NO_CACHE):
+        path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(data + _digest(key.encode() + data))

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec
+from importlib.util import LazyLoader, module_from_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -35,13 +35,15 @@ def patch_onnxruntime(force_gpu: bool = False) -> None:
     """
     import cuonnx
 
-    public = {name: getattr(cuonnx, name) for name in cuonnx.__all__}
-    public |= {"InferenceSession": GpuSession} if force_gpu else {}
-    stand_ins = {
-        _NAME: _package(_NAME, __version__=API_LEVEL, __file__=cuonnx.__file__, **public),
-        f"{_NAME}.capi": _package(f"{_NAME}.capi"),
-        f"{_NAME}.transformers": _package(f"{_NAME}.transformers"),
-    }
+    # Submodules that cuonnx lacks, such as the quantiser, come from the real one, if installed.
+    real = PathFinder.find_spec(_NAME, [entry for entry in sys.path if entry != _FOR_WORKERS])
+    folders = list(real.submodule_search_locations or ()) if real else []
+    stand_ins = {_NAME: (top := _blank_package(_NAME, folders))}
+    vars(top).update({name: getattr(cuonnx, name) for name in cuonnx.__all__})
+    vars(top).update(__version__=API_LEVEL, __file__=cuonnx.__file__)
+    vars(top).update(InferenceSession=GpuSession if force_gpu else InferenceSession)
+    for name in (f"{_NAME}.capi", f"{_NAME}.transformers"):
+        stand_ins[name] = _real_package(name, folders) or _blank_package(name, [])
     for name in ("backend", "capi.onnxruntime_pybind11_state", "transformers.io_binding_helper"):
         stand_ins[f"{_NAME}.{name}"] = importlib.import_module(f"cuonnx.{name}")
     for name, module in stand_ins.items():
@@ -63,14 +65,18 @@ def _is_theirs(name: str) -> bool:
     return name.partition(".")[0] == _NAME
 
 
-def _package(name: str, **members: object) -> ModuleType:
-    """Submodules that cuonnx lacks, such as the quantiser, come from the real one, if installed."""
-    real = PathFinder.find_spec(_NAME, [entry for entry in sys.path if entry != _FOR_WORKERS])
-    folders = real.submodule_search_locations or [] if real else []
+def _blank_package(name: str, folders: list[str]) -> ModuleType:
     spec = ModuleSpec(name, None, origin="cuonnx")
-    spec.submodule_search_locations = [os.path.join(f, *name.split(".")[1:]) for f in folders]
-    module = module_from_spec(spec)
-    vars(module).update(members)
+    spec.submodule_search_locations = folders
+    return module_from_spec(spec)
+
+
+def _real_package(name: str, folders: list[str]) -> ModuleType | None:
+    """It only runs once it is used, because `transformers` adds its own folder to `sys.path`."""
+    if not ((spec := PathFinder.find_spec(name, folders)) and spec.loader):
+        return None
+    spec.loader = LazyLoader(spec.loader)
+    spec.loader.exec_module(module := module_from_spec(spec))
     return module
 
 

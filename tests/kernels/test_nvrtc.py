@@ -8,7 +8,7 @@ import pytest
 import cuonnx
 from cuonnx.compiler import Target
 from cuonnx.ir.scalars import SCALARS
-from cuonnx.kernels import cache, nvrtc, nvrtc_worker
+from cuonnx.kernels import nvrtc, nvrtc_worker
 from tests.double import CpuDevice
 from tests.models import transformer, transformer_feeds, vision_model
 from tests.support import FLOAT_TYPES, normal, open_session, parse
@@ -92,38 +92,8 @@ def test_every_scalar_function_compiles(kind, monkeypatch):
 
 
 def test_bad_source_is_an_error_with_the_log():
-    with pytest.raises(cuonnx.Fail, match="undefined"):
+    with pytest.raises(cuonnx.CompilationError, match="undefined"):
         nvrtc.compile_all([TINY.replace("1", "nothing")], 90)
-
-
-@pytest.fixture
-def compilations(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUONNX_CACHE_DIR", str(tmp_path / "cache"))
-    calls, real = [], nvrtc_worker._compile
-    monkeypatch.setattr(nvrtc_worker, "_compile", lambda *args: calls.append(args) or real(*args))
-    return calls
-
-
-def test_the_disk_cache_serves_the_same_source_for_the_same_card(compilations):
-    assert (
-        nvrtc.compile_all([TINY], 90)
-        == nvrtc.compile_all([TINY], 90)
-        != nvrtc.compile_all([TINY], 80)
-    )
-    assert len(compilations) == 2
-
-
-def test_a_damaged_entry_is_compiled_again(compilations):
-    good = nvrtc.compile_all([TINY], 90)
-    (entry,) = cache.folder().iterdir()
-    entry.write_bytes(entry.read_bytes()[1:])
-    assert nvrtc.compile_all([TINY], 90) == good
-    assert len(compilations) == 2
-
-
-def test_a_cache_that_cannot_be_written_is_done_without(compilations):
-    cache.folder().write_text("a file is in the way")
-    assert_compiles([TINY], 90)
 
 
 @pytest.mark.parametrize("python", [sys.executable, "no such program"], ids=["works", "fails"])

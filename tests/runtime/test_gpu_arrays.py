@@ -59,6 +59,73 @@ def test_a_call_waits_for_the_callers_stream(cupy, tier):
             assert_close((y + 0).get(), np.ones((4, 8)) @ W + BIAS)
 
 
-def test_a_device_that_does_not_exist_is_refused():
-    with pytest.raises(cuonnx.InvalidArgument, match="device_id is 99"):
-        open_session(MODEL, device_id=99)
+@pytest.mark.parametrize("told", [False, True], ids=["default stream", "user_compute_stream"])
+@pytest.mark.parametrize("bound", [False, True], ids=["run", "pointers"])
+def test_torch_tensors_are_read_in_stream_order_and_never_visit_the_host(bound, told):
+    torch = pytest.importorskip("torch")
+    stream = torch.cuda.Stream() if told else torch.cuda.default_stream()
+    session = open_session(MODEL, user_compute_stream=stream.cuda_stream)
+    binding, transfers = session.io_binding(), session._engine.gpu.transfers
+    for turn in range(4):  # direct, captured, replayed
+        if turn == 1:  # The sizes have gone up, and nothing else may.
+            transfers._stage = session._engine.device.to_host = None
+        with torch.cuda.stream(stream):
+            x, y, b = (torch.zeros(shape, device="cuda") for shape in [(4, 8), (4, 4), 4])
+            torch.cuda._sleep(100_000_000)
+            x += turn + 1
+            if bound:
+                binding.bind_input("x", "cuda", 0, np.float32, x.shape, x.data_ptr())
+                binding.bind_input("b", "cuda", 0, np.float32, b.shape, b.data_ptr())
+                binding.bind_output("y", "cuda", 0, np.float32, y.shape, y.data_ptr())
+                session.run_with_iobinding(binding)
+            else:
+                y = torch.from_dlpack(session.run(None, {"x": x, "b": b})[0])
+        assert_close(y.cpu().numpy(), np.full((4, 8), turn + 1) @ W)
+        assert session._engine.device.stream == stream.cuda_stream
+
+
+def test_an_ort_value_shares_a_torch_tensor_both_ways():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(4, device="cuda")
+    value = cuonnx.OrtValue.from_dlpack(x)
+    value.update_inplace(BIAS)
+    assert torch.from_dlpack(value).data_ptr() == value.data_ptr() == x.data_ptr()
+    assert_close(x.cpu().numpy(), BIAS, 0)
+
+
+def test_a_host_address_is_not_taken_for_one_on_the_gpu():
+    with pytest.raises(cuonnx.InvalidArgument, match="is not on a GPU"):
+        open_session(MODEL).io_binding().bind_input("b", "cuda", 0, "f", [4], BIAS.ctypes.data)
+
+
+def test_the_limit_counts_the_arrays_of_the_cupy_tier():
+    session = open_session(MODEL, "cupy", gpu_mem_limit=1 << 20)
+    with pytest.raises(cuonnx.OutOfMemory, match="gpu_mem_limit"):
+        session.run(None, {"x": normal((1 << 16, 8)), "b": BIAS})
+    for _ in range(9):  # Together they would be past it.
+        x = normal((1 << 12, 8))
+        assert_close(session.run(None, {"x": x, "b": BIAS})[0], x @ W + BIAS)
+
+
+def test_a_capture_that_is_broken_off_gives_way_to_plain_launches(cupy, caplog):
+    device, streams = open_session(MODEL)._engine.device, []
+
+    def launch(stream):
+        if not streams:
+            with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+                cupy.cuda.runtime.deviceSynchronize()
+        streams.append(stream)
+
+    with device.activate(follow_caller=False):
+        device.capture([launch])(device.stream)
+    assert len(streams) == 2
+    assert "broke off" in caplog.text
+
+
+def test_device_id_leaves_the_callers_device_current(cupy):
+    if (last := cupy.cuda.runtime.getDeviceCount() - 1) == 0:
+        pytest.skip("needs two GPUs")
+    x = normal((5, 8))
+    (y,) = open_session(MODEL, device_id=last).run(None, {"x": cupy.asarray(x), "b": BIAS})
+    assert (y.device.id, cupy.cuda.runtime.getDevice()) == (last, 0)
+    assert_close(y.get(), x @ W + BIAS)

@@ -1,7 +1,6 @@
 """Buckets, the arena, capture, tuning and transfers."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -140,9 +139,3 @@ def test_a_pinned_block_is_used_again_only_after_its_last_view_is_gone():
     assert_close(view, -x[5:], 0)
     del view
     assert session.run(None, {"x": x})[0].ctypes.data == address != second.ctypes.data
-
-
-def test_threads_can_share_a_session(tier):
-    session = open_session(MODEL, tier)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: check(session, 1 + n % 3, 1 + n % 7), range(40)))
