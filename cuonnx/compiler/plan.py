@@ -11,6 +11,7 @@ from cuonnx.compiler.fusion import Fusion, fuse, stands_alone
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType
+from cuonnx.ir.expr import Dim, divided
 from cuonnx.ir.tensor import Tensor
 
 
@@ -39,6 +40,12 @@ class Plan:
     launches: Sequence[Launch]  # run in every call
     storage: Mapping[Tensor, DType]
     slots: Sequence[Sequence[Tensor]]
+
+    @property
+    def indexed(self) -> set[Dim]:
+        """The numbers that its indices must hold. Sums and products may wrap, divisions not."""
+        sizes = {n for x in self.storage for n in (x.size, *getattr(x.op, "starts", ()))}
+        return sizes.union(*map(divided, sizes))
 
     def __str__(self) -> str:
         lines = []

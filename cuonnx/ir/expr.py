@@ -7,7 +7,7 @@ coordinates and joining them again cancels by plain addition.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 _UNWIELDY = 1000  # characters; the indices of ordinary models take under 150
@@ -176,6 +176,14 @@ def symbols(x: Dim) -> set[Symbol]:
         for atom in atoms:
             found |= {atom} if isinstance(atom, Symbol) else atom.symbols
     return found
+
+
+def divided(x: Dim) -> Iterator[Dim]:
+    """Both sides of each division in `x`."""
+    for atom in {atom for atoms in terms(x) for atom in atoms if isinstance(atom, Quotient)}:
+        for side in (atom.numerator, atom.denominator):
+            yield side
+            yield from divided(side)
 
 
 def is_unwieldy(x: Dim) -> bool:

@@ -12,6 +12,7 @@ from cuonnx.ir.primitives import Call, Extents
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
 
 _BOXES_AT_ONCE = 256
+_MOST_SCANNED = 2**30  # at once by CuPy, which pads its rows and counts in 32 bits
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,14 @@ class Scan(Call):
     function: str
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        return getattr(args[0], "cum" + REDUCTIONS[self.function].method)(1)
+        (x,) = args
+        if xp is np or x.size <= _MOST_SCANNED:
+            return getattr(x, "cum" + REDUCTIONS[self.function].method)(1)
+        axis = x.shape.index(max(x.shape))
+        first, second = (self.evaluate(xp, y.shape, y) for y in xp.array_split(x, 2, axis))
+        if axis == 1:
+            second = SCALARS[self.function].array(xp, first[:, -1:], second)
+        return xp.concatenate([first, second], axis)
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,7 @@ class Elements:
             return lines
         return [
             "#pragma unroll",
-            *block(f"for (int lane = 0; lane < {self._lanes}; ++lane)", lines),
+            *block(f"for (Index lane = 0; lane < {self._lanes}; ++lane)", lines),
         ]
 
     def _choose(self, x: Tensor, position: Dim, options: Sequence[tuple[Dim, Value]]) -> Value:
