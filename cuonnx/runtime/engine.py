@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from cuonnx.compiler import stages
+from cuonnx.compiler.repeatable import without_races
 from cuonnx.compiler.stages import Stage, Tier
 from cuonnx.errors import Fail, InvalidGraph
 from cuonnx.frontend.model import Graph
@@ -28,6 +29,7 @@ from cuonnx.runtime.device import Device
 from cuonnx.runtime.evaluated import EvaluatedStage
 
 _MOST_BRANCHES = 64  # from one point of a Program; the oldest is dropped
+_MOST_DROPPED = 256  # The constants of a dropped branch stay, until all is forgotten.
 _MOST_ANSWERS = 256
 _log = logging.getLogger("cuonnx")
 
@@ -47,7 +49,7 @@ class Engine:
         tunes = not settings.deterministic
         self.gpu = Gpu(device, captures=settings.captures, tunes=tunes) if device else None
         self.programs: Tree = {}
-        self.walks = 0
+        self.walks = self._dropped = 0
         self._model, self._settings = Body(graph), settings
         self._best = Tier.NUMPY if not device else Tier.COMPILED if settings.compiles else Tier.CUPY
         self._constants: dict[Tier, Constants] = {}
@@ -58,12 +60,14 @@ class Engine:
         self, feeds: Mapping[str, Value], outputs: tuple[str, ...], request: Request
     ) -> list[Value]:
         """The device must be active, and may still be at work afterwards."""
+        if self._dropped > _MOST_DROPPED:
+            self.forget()
         places = self.follow(self._model, self.programs, call := Call(request), feeds, outputs)
         return self._delivered(call, places)
 
     def forget(self) -> None:
         """Drop all that earlier calls have left, as if the model had just been loaded."""
-        self.programs, self._constants = {}, {}
+        self.programs, self._constants, self._dropped = {}, {}, 0
         if self.gpu:
             self.gpu.forget()
 
@@ -148,6 +152,7 @@ class Engine:
         def grow(segment: Segment) -> None:
             nonlocal branches
             branch = self._prepare(segment)
+            self._dropped += len(branches) == _MOST_BRANCHES
             branches[:] = [branch, *branches[: _MOST_BRANCHES - 1]]
             branches = self._step(call, branch)
 
@@ -190,7 +195,10 @@ class Engine:
 
     def _prepare(self, segment: Segment) -> Branch:
         def part(work: Mapping[int, Tensor], best: Tier) -> Part:
-            pieces, keys = stages.split([*work.values()], best)
+            outputs = [*work.values()]
+            if self._settings.deterministic and best == Tier.COMPILED:
+                outputs = without_races(outputs)
+            pieces, keys = stages.split(outputs, best)
             runners = [self._runner(stage, segment.symbol_count) for stage in pieces]
             return Part(runners, dict(zip(work, keys, strict=True)))
 

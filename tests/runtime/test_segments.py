@@ -140,3 +140,19 @@ def test_a_range_of_floats_takes_one_walk_for_all_its_limits(tier):
     assert walks(session) == 1
     with pytest.raises(cuonnx.InvalidArgument, match="no end"):
         session.run(None, {"limit": np.inf})
+
+
+def test_constants_do_not_pile_up_where_every_call_needs_a_walk(monkeypatch):
+    monkeypatch.setattr("cuonnx.runtime.engine._MOST_BRANCHES", 2)
+    monkeypatch.setattr("cuonnx.runtime.engine._MOST_DROPPED", 3)
+    session = open_session(
+        """g (float[1] x, float step) => (float[N] y) <float start = {0}, float end = {100}> {
+            r = Range(start, end, step)  y = Add(r, x) }""",
+        "numpy",
+    )
+    held = []
+    for step in np.arange(1, 31, dtype="f") / 32:
+        assert_close(session.run(None, {"x": [1], "step": step})[0], np.arange(0, 100, step) + 1)
+        held.append(sum(len(kept._values) for kept in session._engine._constants.values()))
+    assert walks(session) == 30
+    assert 0 < max(held[10:]) <= max(held[:10])
