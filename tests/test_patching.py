@@ -54,6 +54,8 @@ def test_every_way_to_import_it_gives_cuonnx(python, first):
     import onnxruntime.capi.onnxruntime_pybind11_state
     from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented
     from onnxruntime.transformers.io_binding_helper import TypeHelper
+    from onnxruntime.capi.onnxruntime_inference_collection import OrtValue
+    assert OrtValue is cuonnx.OrtValue
     assert ort.capi.onnxruntime_pybind11_state.Fail is cuonnx.Fail
     assert (NotImplemented, ort.InferenceSession) == (cuonnx.Unsupported, cuonnx.InferenceSession)
     assert TypeHelper.__module__.startswith("cuonnx") and importlib.util.find_spec("onnxruntime")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -20,6 +21,16 @@ from cuonnx.errors import Error, InvalidArgument
 from cuonnx.frontend.load import load
 from cuonnx.frontend.model import Declaration, Graph, ModelMetadata
 from cuonnx.ir.dtypes import Array
+
+# Programs subclass sessions, so they have few attributes. The first three are onnxruntime's.
+_OWN = (
+    "_model_path",
+    "_providers",
+    "_provider_options",
+    "_model_metadata",
+    "_made_from",
+    "_runner",
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,10 @@ class InferenceSession:
         *,
         disabled_optimizers: Sequence[str] | None = None,
         enable_fallback: bool = True,
+        **unknown: object,
     ) -> None:
+        for name in unknown:
+            warnings.warn(f"cuonnx ignores the argument {name!r}", stacklevel=2)
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise InvalidArgument(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
         if not isinstance(sess_options, SessionOptions | None):
@@ -56,7 +70,7 @@ class InferenceSession:
         options = copy.deepcopy(sess_options or SessionOptions())
         profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        graph, self._metadata = load(source)
+        graph, self._model_metadata = load(source)
         graph = replace(
             graph,
             inputs=_with_sizes(graph.inputs, options._fixed_sizes),
@@ -64,8 +78,8 @@ class InferenceSession:
         )
         self._model_path = source if isinstance(source, str) else None
         source = os.path.join(os.getcwd(), source) if isinstance(source, str) else source
-        self._setup = setup.Setup(source, options, {}, bool(enable_fallback))
-        self._open(graph, providers, provider_options, profile)
+        self._made_from = setup.Setup(source, options, {}, bool(enable_fallback))
+        self._start_runner(graph, providers, provider_options, profile)
         if profile:
             profile.add("session_initialization", 0)
 
@@ -166,10 +180,10 @@ class InferenceSession:
         return [_node_arg(d) for d in graph.inputs if d.name in graph.initializers]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        return self._model_metadata
 
     def get_session_options(self) -> SessionOptions:
-        return self._setup.options
+        return self._made_from.options
 
     # Providers
 
@@ -185,40 +199,33 @@ class InferenceSession:
         """Move the session. If that fails, it stays as it was."""
         previous = self._runner
         previous.executor.check_open()
-        self._open(previous.graph, providers, provider_options, previous.profile)
+        self._start_runner(previous.graph, providers, provider_options, previous.profile)
         previous.executor.close()
 
     def disable_fallback(self) -> None:
         """From now on, asking for a GPU that cannot be used raises the cause."""
-        self._setup = self._setup._replace(falls_back=False)
+        self._made_from = self._made_from._replace(falls_back=False)
 
     def enable_fallback(self) -> None:
-        self._setup = self._setup._replace(falls_back=True)
-
-    @property
-    def _providers(self) -> list[str]:
-        return self.get_providers()
-
-    @property
-    def _provider_options(self) -> Choice:
-        return self.get_provider_options()
+        self._made_from = self._made_from._replace(falls_back=True)
 
     @property
     def _engine(self) -> Any:
         return self._runner.engine
 
-    def _open(
+    def _start_runner(
         self,
         graph: Graph,
         providers: Providers | None,
         provider_options: Sequence[Options] | None,
         profile: Profile | None,
     ) -> None:
-        options = self._setup.options
+        options = self._made_from.options
         wanted = self._preferred(understood(providers, provider_options))
-        chosen = choose(wanted, may_fall_back=self._setup.falls_back and options._allows_cpu)
+        chosen = choose(wanted, may_fall_back=self._made_from.falls_back and options._allows_cpu)
         self._runner = Runner(graph, options, chosen, profile)
-        self._setup = self._setup._replace(wanted=wanted)
+        self._made_from = self._made_from._replace(wanted=wanted)
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
 
     def _preferred(self, wanted: Choice) -> Choice:
         return wanted
@@ -227,9 +234,8 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's path or bytes, the options, and any attributes that a program has added."""
-        own = ("_metadata", "_model_path", "_runner", "_setup")
-        added = {name: value for name, value in vars(self).items() if name not in own}
-        return setup.stored(self._setup) | {"attributes": added}
+        added = {name: value for name, value in vars(self).items() if name not in _OWN}
+        return setup.stored(self._made_from) | {"attributes": added}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         InferenceSession.__init__(self, **setup.arguments(state))

@@ -46,6 +46,8 @@ def patch_onnxruntime(force_gpu: bool = False) -> None:
         stand_ins[name] = _real_package(name, folders) or _blank_package(name, [])
     for name in ("backend", "capi.onnxruntime_pybind11_state", "transformers.io_binding_helper"):
         stand_ins[f"{_NAME}.{name}"] = importlib.import_module(f"cuonnx.{name}")
+    for name in ("capi._pybind_state", "capi.onnxruntime_inference_collection"):
+        stand_ins[f"{_NAME}.{name}"] = top  # where onnxruntime defines its public names
     for name, module in stand_ins.items():
         parent, _, child = name.rpartition(".")
         if parent:

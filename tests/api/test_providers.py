@@ -35,12 +35,12 @@ def test_options_are_strings_that_can_be_passed_back(gpu):
 
 
 def test_what_is_unknown_warns_at_the_programs_own_line(gpu):
-    with pytest.warns(UserWarning, match="no DmlExecutionProvider|'use_tf23'") as warned:
+    with pytest.warns(UserWarning, match="no DmlExecutionProvider|'use_tf23'|'opts'") as warned:
         session = cuonnx.InferenceSession(
-            BYTES, providers=["DmlExecutionProvider", (CUDA, {"use_tf23": 0})]
+            BYTES, providers=["DmlExecutionProvider", (CUDA, {"use_tf23": 0})], opts=None
         )
     assert session.get_providers() == [CUDA, CPU]
-    assert [warning.filename for warning in warned] == [__file__] * 2
+    assert [warning.filename for warning in warned] == [__file__] * 3
 
 
 def test_tensorrt_alone_asks_for_the_gpu(gpu):
