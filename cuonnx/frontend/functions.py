@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from cuonnx.errors import InvalidGraph
-from cuonnx.frontend.model import Graph
+from cuonnx.frontend.model import Graph, text
 from cuonnx.ir.sizes import plain
 from cuonnx.ir.tensor import Tensor
 from cuonnx.ir.values import Lazy
@@ -25,12 +25,16 @@ def local(node: onnx.NodeProto, function: onnx.FunctionProto, read: Reader) -> O
     return _calling(lambda inputs: graph)
 
 
-def standard(node: onnx.NodeProto, domain: str, opset: int, read: Reader) -> Operator | None:
-    if not onnx.defs.has(node.op_type, opset, domain):
+def standard(
+    node: onnx.NodeProto, op_type: str, domain: str, opset: int, read: Reader
+) -> Operator | None:
+    if not onnx.defs.has(op_type, opset, domain):
         return None
-    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
+    schema: Any = onnx.defs.get_schema(op_type, opset, domain)
     if not (schema.has_function or schema.has_context_dependent_function):
         return None
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise InvalidGraph(f"it cannot take {len(node.input)} inputs")
     call = onnx.NodeProto()
     call.CopyFrom(node)  # The original would keep the whole file in memory.
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
@@ -55,10 +59,10 @@ def _bound(
 ) -> onnx.GraphProto:
     """The function as a graph, with the attributes of one call. onnx's inliner loses defaults."""
     inputs, outputs = (
-        [*map(helper.make_empty_tensor_value_info, names)]
+        [onnx.ValueInfoProto(name=text(name)) for name in names]
         for names in (function.input, function.output[: len(call.output)])
     )
-    graph = helper.make_graph(function.node, function.name, inputs, outputs)
+    graph = onnx.GraphProto(node=function.node, input=inputs, output=outputs)
     _substitute(graph, {attribute.name: attribute for attribute in (*defaults, *call.attribute)})
     return graph
 
@@ -68,8 +72,10 @@ def _substitute(graph: onnx.GraphProto, values: Mapping[str, onnx.AttributeProto
         for n, attribute in reversed(list(enumerate(node.attribute))):
             name, reference = attribute.name, attribute.ref_attr_name
             if reference in values:
+                if values[reference].type == attribute.GRAPH != attribute.type:  # See `limits`.
+                    raise InvalidGraph(f"the attribute {reference!r} cannot be a graph")
                 attribute.CopyFrom(values[reference])
-                attribute.name = name
+                attribute.name = text(name)
             elif reference:
                 del node.attribute[n]
             elif attribute.HasField("g"):
@@ -89,8 +95,11 @@ def _body(
     # A few need exact sizes, which cost a walk each. Those of the weights may be enough.
     for free in (len(inputs), 1, 0):
         types = [_type(x, exact=n >= free) for n, x in enumerate(inputs)]
-        if (body := _parsed(build(version, call.SerializeToString(), types))).node:
-            return body
+        try:
+            if (body := _parsed(build(version, call.SerializeToString(), types))).node:
+                return body
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise InvalidGraph(str(error)) from None
     raise InvalidGraph("the standard does not define it for these inputs and attributes")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,38 +12,48 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import AttributeProto
 
 from cuonnx import ops
-from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, Unsupported
-from cuonnx.frontend import functions
+from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, OutOfMemory, Unsupported
+from cuonnx.frontend import attributes, functions, limits
 from cuonnx.frontend.initializers import TensorReader
-from cuonnx.frontend.model import Declaration, Graph, Label, ModelMetadata, Node
+from cuonnx.frontend.model import Declaration, Graph, Label, ModelMetadata, Node, text
 from cuonnx.ops.registry import MICROSOFT, Operator
 
 
 def load(source: str | os.PathLike[str] | bytes) -> tuple[Graph, ModelMetadata]:
     path = None if isinstance(source, bytes) else Path(source)
-    model = _parse(source if isinstance(source, bytes) else _read(Path(source)), path)
+    try:
+        model = _parse(source if isinstance(source, bytes) else _read(Path(source)), path)
+        return _main_graph(model, path), _metadata(model)
+    except MemoryError as error:
+        raise OutOfMemory(f"there is no room to load the model. {error}".strip()) from None
+
+
+def _main_graph(model: onnx.ModelProto, path: Path | None) -> Graph:
     local = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
     reader = _GraphReader({}, TensorReader(path), local)
-    graph = reader.whole(model.graph, model.opset_import)
-    if graph.outer_values:
-        raise InvalidGraph(f"nothing in the graph defines {list(graph.outer_values)}")
-    return graph, ModelMetadata(
-        producer_name=model.producer_name,
-        graph_name=model.graph.name,
-        domain=model.domain,
-        description=model.doc_string,
-        graph_description=model.graph.doc_string,
+    limits.check(model.graph, reader.callee)
+    return reader.whole(model.graph, model.opset_import)
+
+
+def _metadata(model: onnx.ModelProto) -> ModelMetadata:
+    return ModelMetadata(
+        producer_name=text(model.producer_name),
+        graph_name=text(model.graph.name),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        graph_description=text(model.graph.doc_string),
         version=model.model_version if model.HasField("model_version") else 2**63 - 1,
-        custom_metadata_map={entry.key: entry.value for entry in model.metadata_props},
+        custom_metadata_map={text(e.key): text(e.value) for e in model.metadata_props},
     )
 
 
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):  # No file has a NUL in its name.
         raise NoSuchFile(f"{path} does not exist") from None
     except OSError as error:
         raise Fail(f"cannot read {path}: {error.strerror}") from None
@@ -53,8 +64,9 @@ def _parse(data: bytes, path: Path | None) -> onnx.ModelProto:
         model = onnx.load_model_from_string(data)
         if model.HasField("graph") and model.opset_import:
             return model
-    except DecodeError:
-        pass
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise Unsupported(limits.TOO_DEEP) from None
     if not data:
         cause = "it is empty"
     elif data.startswith(b"version https://git-lfs"):
@@ -72,8 +84,7 @@ def _parse(data: bytes, path: Path | None) -> onnx.ModelProto:
 class _GraphReader:
     opsets: Mapping[str, int]
     tensors: TensorReader
-    # By domain, name and overload. One that is being read is None.
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto | None]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]  # by domain, name and overload
     unsupported: set[str] = field(default_factory=set)
 
     def whole(self, proto: onnx.GraphProto, imports: Iterable[onnx.OperatorSetIdProto]) -> Graph:
@@ -85,66 +96,85 @@ class _GraphReader:
         return graph
 
     def under(self, proto: onnx.GraphProto, imports: Iterable[onnx.OperatorSetIdProto]) -> Graph:
+        """That of a model or a function, which has opsets of its own and sees no outer values."""
         opsets = {MICROSOFT: 1, **self.opsets}  # onnxruntime needs no import of its own domain.
-        opsets |= {_domain(entry.domain): entry.version for entry in imports}
-        return replace(self, opsets=opsets).graph(proto)
+        for entry in imports:
+            if not 0 <= entry.version < 2**31:
+                raise InvalidGraph(f"there is no opset {entry.version}")
+            opsets[_domain(entry.domain)] = entry.version
+        graph = replace(self, opsets=opsets).graph(proto)
+        if graph.outer_values and not self.unsupported:
+            raise InvalidGraph(f"nothing in the graph defines {list(graph.outer_values)}")
+        return graph
 
     def graph(self, proto: onnx.GraphProto) -> Graph:
-        sparse = {t.values.name: self.tensors.dense(t) for t in proto.sparse_initializer}
-        return Graph(
+        dense = {text(t.name): self.tensors(t) for t in proto.initializer}
+        sparse = {text(t.values.name): self.tensors.dense(t) for t in proto.sparse_initializer}
+        graph = Graph(
             inputs=tuple(map(_declaration, proto.input)),
             outputs=tuple(map(_declaration, proto.output)),
-            initializers={tensor.name: self.tensors(tensor) for tensor in proto.initializer}
-            | sparse,
+            initializers=dense | sparse,
             nodes=_sorted([*filter(None, map(self._node, proto.node))]),
         )
+        _check_definitions(graph)
+        return graph
 
-    def _operator(self, proto: onnx.NodeProto, domain: str, opset: int) -> Operator | None:
-        if (name := (domain, proto.op_type, proto.overload)) in self.functions:
-            if (function := self.functions[name]) is None:
-                raise InvalidGraph(f"the function {proto.op_type!r} calls itself")
-            inside = replace(self, functions={**self.functions, name: None})
-            return functions.local(proto, function, inside.under)
-        if own := ops.find(domain, proto.op_type, opset):
-            return own
-        later = replace(self, functions={})  # It outlives the loading, which the file must not.
-        return functions.standard(proto, domain, opset, later.whole)
+    def callee(self, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
+        if not self.functions:
+            return None
+        return self.functions.get((_domain(proto.domain), proto.op_type, proto.overload))
 
-    def _node(self, proto: onnx.NodeProto) -> Node | None:
+    def _operator(self, proto: onnx.NodeProto, label: Label) -> Operator | None:
+        if function := self.callee(proto):
+            return functions.local(proto, function, self.under)
         domain = _domain(proto.domain)
         opset = self.opsets.get(domain, 0)
-        attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-        operator = self._operator(proto, domain, opset)
-        if operator is None:
-            self.unsupported.add(f"{domain}.{proto.op_type} (opset {opset})".lstrip("."))
+        if not (operator := ops.find(domain, label.op_type, opset)):
+            later = replace(self, functions={})  # It outlives the loading, which the file must not.
+            operator = functions.standard(proto, label.op_type, domain, opset, later.whole)
+        if not operator:
+            self.unsupported.add(f"{domain}.{label.op_type} (opset {opset})".lstrip("."))
             return None
-        inputs = list(proto.input)
+        attributes.check(proto, operator, domain, opset)
+        return operator
+
+    def _node(self, proto: onnx.NodeProto) -> Node | None:
+        inputs, outputs = [*map(text, proto.input)], tuple(map(text, proto.output))
         while inputs and not inputs[-1]:
             inputs.pop()
-        label = Label.of(proto.op_type, proto.name or ", ".join(proto.output))
-        return Node(label, operator, tuple(inputs), tuple(proto.output), attributes)
+        label = Label.of(text(proto.op_type), text(proto.name) or ", ".join(outputs))
+        try:
+            values = {text(a.name): self._attribute(a) for a in proto.attribute}
+            operator = self._operator(proto, label)
+        except InvalidGraph as error:
+            raise InvalidGraph(f"{label}: {error}") from None
+        return Node(label, operator, tuple(inputs), outputs, values) if operator else None
 
-    def _attribute(self, proto: onnx.AttributeProto) -> Any:
+    def _attribute(self, proto: AttributeProto) -> Any:
+        if proto.ref_attr_name:
+            raise InvalidGraph(f"its attribute {proto.name!r} refers to one of no function")
         value = onnx.helper.get_attribute_value(proto)
         match proto.type:
-            case proto.TENSOR:
+            case AttributeProto.TENSOR:
                 return self.tensors(value)
-            case proto.SPARSE_TENSOR:
+            case AttributeProto.SPARSE_TENSOR:
                 return self.tensors.dense(value)
-            case proto.GRAPH:
+            case AttributeProto.GRAPH:
                 return self.graph(value)
-            case proto.STRING:
-                return value.decode(errors="replace")
-            case proto.STRINGS:
-                return [text.decode(errors="replace") for text in value]
+            case AttributeProto.STRING:
+                return text(value)
+            case AttributeProto.STRINGS:
+                return [*map(text, value)]
         return value
 
 
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else text(name)
 
 
 def _declaration(proto: onnx.ValueInfoProto) -> Declaration:
+    if not proto.name:
+        raise InvalidGraph("an input or output of a graph has no name")
     inner, spelling = proto.type, "{}"
     for kind, word in (("optional_type", "optional"), ("sequence_type", "seq")):
         if inner.HasField(kind):
@@ -157,15 +187,24 @@ def _declaration(proto: onnx.ValueInfoProto) -> Declaration:
     shape = tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else size.dim_param or None
+        else text(size.dim_param) or None
         for size in tensor.shape.dim
     )
     return Declaration(
-        name=proto.name,
+        name=text(proto.name),
         type=spelling.format(f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})"),
         dtype=onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None,
         shape=shape if tensor.HasField("shape") else None,
     )
+
+
+def _check_definitions(graph: Graph) -> None:
+    """An initializer may be the default of an input. Nothing else is defined twice."""
+    names = [declared.name for declared in graph.inputs]
+    names += graph.initializers.keys() - names
+    names += [name for node in graph.nodes for name in node.outputs if name]
+    if len(set(names)) < len(names):
+        raise InvalidGraph(f"{Counter(names).most_common(1)[0][0]!r} is defined more than once")
 
 
 def _sorted(nodes: list[Node]) -> tuple[Node, ...]:

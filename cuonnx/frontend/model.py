@@ -11,6 +11,11 @@ from cuonnx.ir.dtypes import Array, DType
 from cuonnx.ops import Operator
 
 
+def text(value: str | bytes) -> str:
+    """Protobuf hands back bytes for a string that is not UTF-8. Escapes keep such names apart."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
 @dataclass(frozen=True)
 class Declaration:
     """What a graph says of one of its inputs or outputs."""

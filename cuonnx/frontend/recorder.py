@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuonnx.errors import Error
+from cuonnx.errors import Error, InvalidArgument, Unsupported
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, UINT64, Array
+from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, ON_GPU, UINT64, Array
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.folding import is_small, known_array
 from cuonnx.ir.functions import iota
@@ -22,6 +22,8 @@ from cuonnx.ir.values import Key, Lazy, Procedure, Stored, Value, tensors_in
 
 # Answers with the results of the segment's procedure, or else with the sizes that it has read.
 Run: TypeAlias = Callable[[Segment], Sequence[Value]]
+
+_MOST_READ = 1024  # elements of one tensor, as each becomes a symbol
 
 
 class Recorder:
@@ -68,10 +70,13 @@ class Recorder:
         """The elements of `x` on the host: floats, or integers that may be symbolic."""
         if x.size == 0:
             return []
+        if x.dtype not in ON_GPU:
+            raise InvalidArgument(f"it needs plain numbers, not {x}")
         if isinstance(x.op, p.Constant | p.Sizes):
             return list(known_array(x).ravel().tolist())
         if (number := self._numbering.extend(self._numbers, [x])[x]) not in self._already_read:
-            int(x.size)  # How many symbols there are must not differ between calls.
+            if int(x.size) > _MOST_READ:  # The count of symbols must not differ between calls.
+                raise Unsupported(f"{x} holds more than {_MOST_READ} computed sizes")
             values = [self._guards.symbol(size) for size in self._ask(self._cut([x], live()))]
             if x.dtype in FLOATS:
                 values = np.array([*map(int, values)], INT64).view(FLOAT64).tolist()

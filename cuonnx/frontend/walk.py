@@ -140,6 +140,8 @@ class _Subgraph:
 
     def __call__(self, *inputs: Lazy) -> list[Lazy]:
         graph = self._graph
+        if len(inputs) != len(graph.inputs):
+            raise InvalidGraph(f"its body takes {len(graph.inputs)} inputs, not {len(inputs)}")
         named = {declared.name: x for declared, x in zip(graph.inputs, inputs, strict=True)}
         return self._walker.graph(graph, named, graph.output_names)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir import ordering
-from cuonnx.ir.dtypes import BOOL, INT32, INT64, INTEGERS, NARROW, DType, computed
+from cuonnx.ir.dtypes import BOOL, INT32, INT64, INTEGERS, ON_GPU, DType, computed
 from cuonnx.ir.expr import Dim, Shape, product
 from cuonnx.ir.functions import gather, iota, maximum, where
 from cuonnx.ir.tensor import Tensor, apply, full, make
@@ -64,6 +64,6 @@ def argsort(keys: Tensor, wanted: Dim, *, descending: bool = False) -> Tensor:
 
 def _widened(dtype: DType) -> DType:
     """A type with atomics, in which partial results lose nothing. Integers wrap alike in it."""
-    if dtype.hasobject or dtype in NARROW:
+    if dtype not in ON_GPU:
         raise InvalidArgument(f"{'a string' if dtype.hasobject else dtype} has no arithmetic")
     return INT32 if dtype in INTEGERS | {BOOL} and dtype.itemsize < 4 else computed(dtype)

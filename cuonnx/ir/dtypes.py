@@ -24,7 +24,9 @@ STRING: DType = np.dtype(object)
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-ON_GPU = FLOATS | INTEGERS | {BOOL}
+COMPLEX = frozenset(map(np.dtype, (np.complex64, np.complex128)))
+NUMBERS = FLOATS | INTEGERS
+ON_GPU = NUMBERS | {BOOL}
 # No back end knows these. A value is held as its bits, in one byte, and can only be moved about.
 NARROW = frozenset(
     np.dtype(getattr(ml_dtypes, name))

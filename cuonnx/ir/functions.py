@@ -7,9 +7,9 @@ from functools import partial
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import INT64, INTEGERS
+from cuonnx.ir.dtypes import INT64, INTEGERS, NUMBERS
 from cuonnx.ir.expr import Dim, Shape, product
-from cuonnx.ir.scalars import REDUCTIONS
+from cuonnx.ir.scalars import REDUCTIONS, check_type
 from cuonnx.ir.sizes import identical, is_one, plain, settled
 from cuonnx.ir.sliding import Conv, Pool, Window
 from cuonnx.ir.tensor import (
@@ -153,6 +153,7 @@ def convolve(
 
 
 def pool(function: str, x: Tensor, windows: Sequence[Window], outputs: Shape) -> Tensor:
+    check_type(function, x.dtype)
     shape = (x.shape[0], *outputs, x.shape[-1])
     if 0 in x.shape:
         return full(shape, REDUCTIONS[function].identity(x.dtype), x.dtype)
@@ -161,7 +162,7 @@ def pool(function: str, x: Tensor, windows: Sequence[Window], outputs: Shape) ->
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's matmul. Against a single matrix, the batch axes of `a` become more rows."""
-    if a.rank == 0 or b.rank == 0 or a.dtype != b.dtype:
+    if a.rank == 0 or b.rank == 0 or a.dtype != b.dtype or a.dtype not in NUMBERS:
         raise InvalidArgument(f"cannot multiply {a} by {b}")
     if a.rank == 1:
         return matmul(a.unsqueeze(0), b).squeeze(-min(b.rank, 2))

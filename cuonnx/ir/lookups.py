@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -32,7 +32,8 @@ class Tally(Call):
 
 @dataclass(frozen=True)
 class FullMatch(Call):
-    pattern: re.Pattern[str]
+    match: Callable[[str], object]
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        return xp.reshape([bool(self.pattern.fullmatch(text)) for text in args[0].flat], shape)
+        found = (bool(self.match(text)) for text in args[0].flat)
+        return xp.fromiter(found, bool, args[0].size).reshape(shape)

@@ -183,7 +183,10 @@ class Cast(Primitive):
             x = x.astype(FLOAT64)
         elif x.dtype.kind == "f" and self.target in INTEGERS and self.target.itemsize < 8:
             x = x.astype(INT64)  # so that a value out of range wraps, in every tier
-        x = x.astype(computed(self.target))
+        try:
+            x = x.astype(computed(self.target))
+        except OverflowError:  # Only from text.
+            raise InvalidArgument(f"a number is too large for {self.target}") from None
         return rounded(x, self.target) if self.rounds else x
 
 
@@ -227,7 +230,9 @@ class Reduce(Primitive):
     axes: tuple[int, ...]
 
     def evaluate(self, xp: ModuleType, shape: Extents, /, *args: Array) -> Array:
-        return getattr(args[0], REDUCTIONS[self.function].method)(axis=self.axes, keepdims=True)
+        # A vast broadcast would be added up for days. Written out, it fails at once.
+        x = xp.ascontiguousarray(args[0]) if 0 in args[0].strides else args[0]
+        return getattr(x, REDUCTIONS[self.function].method)(axis=self.axes, keepdims=True)
 
 
 @dataclass(frozen=True)

@@ -97,12 +97,13 @@ def _raise_lower_bound(fact: Dim) -> None:
 class Size(Expr):
     """An expression that compares like the integer it stands for, at the price of a guard."""
 
-    __slots__ = ("guards",)
+    __slots__ = ("guards", "value")
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, value: Expr, guards: Guards) -> None:
         super().__init__(value.terms)
         self.guards = guards
+        self.value: int | None = None  # See `present`.
 
     def _combine(self, function: Callable[[Dim, Dim], Dim], left: Dim, right: Dim) -> Dim:
         if function is expr.floor_divide:
@@ -146,6 +147,15 @@ def plain(x: Dim) -> Dim:
 def settled(x: Dim) -> Dim:
     """`x` as an int if it is known to be one, and else as it is."""
     return known if isinstance(known := plain(x), int) else x
+
+
+def present(x: Dim) -> int:
+    """What `x` is in the call that is walked. This records nothing."""
+    if not isinstance(x, Size):
+        return expr.hint(x)
+    if x.value is None:
+        x.value = expr.hint(x)
+    return x.value
 
 
 def identical(first: Sequence[Dim], second: Sequence[Dim]) -> bool:

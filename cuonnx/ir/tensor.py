@@ -10,14 +10,28 @@ import numpy as np
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir import folding
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import BOOL, FLOATS, INT64, NARROW, STRING, Array, DType, computed, held
+from cuonnx.ir.dtypes import (
+    BOOL,
+    FLOATS,
+    INT64,
+    NARROW,
+    ON_GPU,
+    STRING,
+    Array,
+    DType,
+    computed,
+    held,
+)
 from cuonnx.ir.expr import Dim, Expr, Shape, product
-from cuonnx.ir.scalars import REDUCTIONS, SCALARS
-from cuonnx.ir.sizes import identical, is_one, plain, settled
+from cuonnx.ir.scalars import REDUCTIONS, SCALARS, check_type
+from cuonnx.ir.sizes import identical, is_one, plain, present, settled
 
 Operand: TypeAlias = "Tensor | float | Expr"
 Axes: TypeAlias = int | Iterable[int]
 
+MOST_ELEMENTS = 2**59  # Any more, and a count of bytes might overflow int64.
+
+_CAST = ON_GPU | {STRING}
 _CARRIERS = p.Permute | p.Reshape | p.Slice | p.Cast  # of an input that may be empty
 
 
@@ -157,6 +171,8 @@ class Tensor:
     def cast(self, dtype: DType, *, rounds: bool = True) -> Tensor:
         if dtype == self.dtype:
             return self
+        if not (self.dtype in _CAST and dtype in _CAST) and (self.dtype.kind, dtype) != ("c", BOOL):
+            raise InvalidArgument(f"it cannot turn {self.dtype} into {dtype}")
         x = self.compact(self.shape)
         return make(p.Cast(x.dtype, dtype, rounds), [x], x.shape, dtype).broadcast(self.shape)
 
@@ -230,6 +246,7 @@ class Tensor:
     # Reductions. They keep their axes, with size 1.
 
     def reduce(self, function: str, axes: Axes) -> Tensor:
+        check_type(function, self.dtype)
         axes = tuple(n for n in normal_axes(axes, self.rank) if not is_one(self.shape[n]))
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
         if 0 in self.shape:
@@ -258,6 +275,7 @@ def make(op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType) ->
     """
     if not isinstance(op, _CARRIERS | p.Concat):
         any(0 in arg.shape for arg in args)  # for the guards
+    _check_sizes(shape)
     if 0 in _own_sizes(op, args, shape):
         return empty(tuple(0 if n == 0 else n for n in shape), dtype)
     shape = tuple(map(settled, shape))
@@ -267,7 +285,17 @@ def make(op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType) ->
 
 
 def empty(shape: Shape, dtype: DType) -> Tensor:
-    return Tensor(p.Broadcast(), [constant(np.zeros((1,) * len(shape), dtype))], shape, dtype)
+    filler = np.full((1,) * len(shape), "" if dtype == STRING else 0, dtype)
+    return Tensor(p.Broadcast(), [constant(filler)], shape, dtype)
+
+
+def _check_sizes(shape: Shape) -> None:
+    """As they are in this call. A later one has no guard, and fails where it allocates."""
+    count = 1
+    for size in map(present, shape):
+        count *= size or 1
+        if not 0 < count <= MOST_ELEMENTS:
+            raise InvalidArgument(f"no tensor can have the shape {list(shape)}")
 
 
 def _own_sizes(op: p.Primitive, args: Sequence[Tensor], shape: Shape) -> list[Dim]:
@@ -301,7 +329,9 @@ def as_tensor(value: Operand, dtype: DType) -> Tensor:
         return value
     if isinstance(value, Expr):
         return from_sizes([value], ()).cast(dtype, rounds=False)
-    if dtype == STRING and value == 0:  # What fills a tensor of strings is the empty one.
+    if dtype == STRING:  # What fills a tensor of strings is the empty one.
+        if value != 0:
+            raise InvalidArgument("a string has no arithmetic")
         return constant(np.array("", STRING))
     return constant(np.array(value).astype(computed(dtype)), dtype)
 
@@ -317,9 +347,10 @@ def apply(function: str, *operands: Operand) -> Tensor:
     if len(dtypes) != 1:
         raise InvalidArgument(f"operands differ in type: {', '.join(sorted(map(str, dtypes)))}")
     (dtype,) = dtypes
-    if dtype in NARROW and function != "where":
-        raise InvalidArgument(f"{dtype} has no arithmetic")
+    check_type(function, dtype)
     tensors = [as_tensor(x, dtype) for x in operands]
+    if function == "where" and tensors[0].dtype != BOOL:
+        raise InvalidArgument(f"a condition must be bool, not {tensors[0].dtype}")
     shape, args, least = align(tensors)
     result = _shortcut(function, args) or make(
         p.Map(function), args, least, BOOL if SCALARS[function].predicate else dtype

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
 from cuonnx.errors import Unsupported
 from cuonnx.ir.dtypes import FLOAT64, NARROW, ON_GPU, STRING, DType
 from cuonnx.ir.narrow import narrowed, widened
 from cuonnx.ir.quantized import kept_packed
 from cuonnx.ir.tensor import Tensor
-from cuonnx.ops.registry import one_of, op
+from cuonnx.ops.registry import element_type, one_of, op
 
 
 @op(since=6)
 def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast(x, tensor_dtype_to_np_dtype(to), saturate, round_mode)
+    return _cast(x, element_type(to), saturate, round_mode)
 
 
 @op()

@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import onnx
 
-from cuonnx.errors import InvalidArgument
-from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, STRING
-from cuonnx.ir.expr import Dim, ceil_divide
+from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, STRING
+from cuonnx.ir.expr import ceil_divide
 from cuonnx.ir.functions import floor, iota, maximum, where
 from cuonnx.ir.tensor import Tensor, constant, full, normal_axis
-from cuonnx.ops.registry import Dims, Read, op
+from cuonnx.ops.registry import Dims, Read, element_type, op
 from cuonnx.ops.shapes import checked_shape
 
 _ATTRIBUTE_TYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": STRING}
@@ -20,6 +19,8 @@ _ATTRIBUTE_TYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": 
 
 @op()
 def Constant(**attributes: Any) -> Tensor:
+    if len(attributes) != 1:
+        raise InvalidGraph(f"it needs one attribute, not {len(attributes)}")
     ((name, value),) = attributes.items()
     return constant(np.asarray(value, _ATTRIBUTE_TYPES.get(name.removesuffix("s"))))
 
@@ -33,6 +34,10 @@ def ConstantOfShape(shape: Dims, *, value: Tensor | None = None) -> Tensor:
 def Range(
     start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, read: Read
 ) -> Tensor:
+    if start.dtype not in NUMBERS or any(
+        x.dtype != start.dtype or x.size != 1 for x in (start, limit, delta)
+    ):
+        raise InvalidArgument("it needs three numbers of one type")
     (step,) = read(delta)
     if step == 0:
         raise InvalidArgument("delta is 0")
@@ -54,15 +59,15 @@ def EyeLike(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
     if x.rank != 2:
         raise InvalidArgument("it needs a matrix")
     diagonal = (iota(x.shape[1], 1, 2) - iota(x.shape[0], 0, 2)).equals(k)
-    return diagonal.cast(onnx.helper.tensor_dtype_to_np_dtype(dtype) if dtype else x.dtype)
+    return diagonal.cast(element_type(dtype) if dtype else x.dtype)
 
 
 @op()
-def OneHot(indices: Tensor, depth: Dim, values: Tensor, *, axis: int = -1) -> Tensor:
+def OneHot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, read: Read) -> Tensor:
     if values.shape != (2,):
         raise InvalidArgument("values must hold an off value and an on value")
-    (depth,) = checked_shape([int(depth) if isinstance(depth, float) else depth])
+    (classes,) = checked_shape(read(depth.reshape(()).cast(INT64)))
     axis = normal_axis(axis, indices.rank + 1)
     hot = indices.cast(INT64).unsqueeze(axis)
-    chosen = where(hot < 0, hot + depth, hot).equals(iota(depth, axis, hot.rank))
+    chosen = where(hot < 0, hot + classes, hot).equals(iota(classes, axis, hot.rank))
     return where(chosen, values.slice(0, 1, 1), values.slice(0, 0, 1))

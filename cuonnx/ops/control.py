@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cuonnx.errors import InvalidArgument, InvalidGraph
-from cuonnx.ir.dtypes import BOOL, INT64, ON_GPU, Array, DType
+from cuonnx.ir.dtypes import BOOL, INT64, INTEGERS, ON_GPU, Array, DType
 from cuonnx.ir.tensor import Tensor, as_tensor, normal_axis
 from cuonnx.ir.values import Lazy, Machine, Value
 from cuonnx.ops.registry import Defer, Ints, Subgraph, op
@@ -51,6 +51,14 @@ def Loop(
 ) -> list[Lazy]:
     program, outer = body.detached()
     count, declared = len(initial), body.declared
+    if len(body.ranks) != 2 + count or len(declared) < 1 + count:
+        raise InvalidGraph(f"its body must take {2 + count} inputs, and give at least {1 + count}")
+    if (turns and (turns.dtype not in INTEGERS or turns.size != 1)) or (
+        condition and condition.size != 1
+    ):
+        raise InvalidArgument(
+            "the number of turns must be one integer, and the condition one value"
+        )
     turn_shape, going_shape = ((1,) * rank for rank in body.ranks[:2])
 
     def loop(machine: Machine, turns: Value, going: Value, *values: Value) -> list[Value]:
@@ -64,6 +72,8 @@ def Loop(
                 break
             first = np.array(turn, INT64).reshape(turn_shape), going.reshape(going_shape)
             again, *results = machine.run(program, [*first, *carried, *others])
+            if getattr(again, "size", 0) != 1:
+                raise InvalidArgument("the condition that its body gives must be one value")
             going = machine.to_host(again)
             carried = results[:count]
             collected.append(results[count:])
@@ -83,7 +93,7 @@ def Scan(
     scan_output_directions: Ints = (),
     defer: Defer,
 ) -> list[Lazy]:
-    count = _state_count(inputs, num_scan_inputs)
+    count = _state_count(inputs, num_scan_inputs, body)
     rows = []
     for n, x in enumerate(inputs[count:]):
         axis = x.axis(scan_input_axes[n] if scan_input_axes else 0)
@@ -99,7 +109,7 @@ def Scan(
 
     results = defer(scan, [*inputs[:count]], rows, *outer)
     for n, y in enumerate(results[count:]):
-        assert isinstance(y, Tensor)
+        assert isinstance(y, Tensor)  # It has been stacked.
         y = y.flip(0) if scan_output_directions and scan_output_directions[n] else y
         order = [*range(1, y.rank)]
         order.insert(normal_axis(scan_output_axes[n] if scan_output_axes else 0, y.rank), 0)
@@ -116,7 +126,7 @@ def _batched_scan(
     directions: Ints = (),
     defer: Defer,
 ) -> list[Lazy]:
-    count = _state_count(inputs, num_scan_inputs)
+    count = _state_count(inputs, num_scan_inputs, body)
     program, outer = body.detached()
     declared = body.declared
     steps = [-1 if backwards else 1 for backwards in directions or [0] * num_scan_inputs]
@@ -137,10 +147,13 @@ def _batched_scan(
     return defer(scan, lengths, [*inputs], *outer)
 
 
-def _state_count(inputs: Sequence[Tensor], scanned: int) -> int:
+def _state_count(inputs: Sequence[Tensor], scanned: int, body: Subgraph) -> int:
     if not 1 <= scanned <= len(inputs):
         raise InvalidGraph(f"num_scan_inputs is {scanned}, but there are {len(inputs)} inputs")
-    return len(inputs) - scanned
+    states = len(inputs) - scanned
+    if len(body.ranks) != len(inputs) or len(body.declared) < states:
+        raise InvalidGraph(f"its body must take {len(inputs)} inputs, and give at least {states}")
+    return states
 
 
 def _scanned(
@@ -168,10 +181,14 @@ def _stacked(
     if not turns:
         shapes = [[n if isinstance(n, int) else 0 for n in shape] for _, shape in declared]
         return [np.zeros((0, *shape), d[0]) for d, shape in zip(declared, shapes, strict=True)]
+    if any(x is None or isinstance(x, list) for turn in turns for x in turn):
+        raise InvalidGraph("only tensors can be collected from the turns of its body")
     return [joined(machine, "stack", arrays, 0) for arrays in zip(*turns, strict=True)]
 
 
 def joined(machine: Machine, how: str, arrays: Sequence[Array], axis: int) -> Array:
+    if any(array.dtype != arrays[0].dtype for array in arrays):
+        raise InvalidArgument("the tensors to join differ in type")
     if arrays[0].dtype not in ON_GPU or all(type(array) is np.ndarray for array in arrays):
         return getattr(np, how)(arrays, axis)
     return machine.to_device(getattr(machine.xp, how)([*map(machine.to_device, arrays)], axis))

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, NARROW, DType
 from cuonnx.ir.functions import isnan, maximum, minimum, where
 from cuonnx.ir.narrow import widened, width
 from cuonnx.ir.tensor import Tensor, apply, broadcast_shapes, full
-from cuonnx.ops.registry import one_of, op
+from cuonnx.ops.registry import element_type, one_of, op
 
 
 def _unary(name: str, function: str) -> None:
@@ -131,7 +129,7 @@ def BitShift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
 
 @op()
 def BitCast(x: Tensor, *, to: int) -> Tensor:
-    dtype = tensor_dtype_to_np_dtype(to)
+    dtype = element_type(to)
     if _bits(dtype) != _bits(x.dtype):
         raise InvalidArgument(f"the bits of {x.dtype} do not make a {dtype}")
     return x.bitcast(dtype)

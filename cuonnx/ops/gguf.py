@@ -13,7 +13,6 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from cuonnx.errors import InvalidArgument, InvalidGraph, Unsupported
 from cuonnx.ir.dtypes import FLOAT16, FLOAT32, FLOATS, UINT8, Array, DType
@@ -21,7 +20,7 @@ from cuonnx.ir.functions import concat, gather, iota, where
 from cuonnx.ir.narrow import INT8
 from cuonnx.ir.quantized import kept_packed
 from cuonnx.ir.tensor import Tensor, constant, full
-from cuonnx.ops.registry import Ints, one_of, op
+from cuonnx.ops.registry import Ints, element_type, one_of, op
 
 _CODEBOOK_FORMATS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
 _UNEVEN_STEPS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
@@ -40,7 +39,7 @@ def DequantizePacked(
     if format in (f"gguf:{name}" for name in _CODEBOOK_FORMATS):
         raise Unsupported(f"the codebook of {format} is not included")
     one_of("format", format, _FORMATS)
-    (elements, size, decode), dtype = _FORMATS[format], tensor_dtype_to_np_dtype(output_dtype)
+    (elements, size, decode), dtype = _FORMATS[format], element_type(output_dtype)
     if not shape or min(shape) < 0 or shape[-1] % elements or dtype not in FLOATS:
         raise InvalidGraph(f"blocks of {elements} values do not make a {dtype}{list(shape)}")
     blocks = math.prod(shape) // elements

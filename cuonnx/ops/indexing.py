@@ -39,6 +39,8 @@ def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 @op()
 def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    if x.rank < 2:
+        raise InvalidArgument("it needs matrices")
     rows, columns = x.shape[-2:]
     column, diagonal = iota(columns, 1, 2), iota(rows, 0, 2) + (k.reshape(()) if k else 0)
     return where(column >= diagonal if upper else column <= diagonal, x, 0)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import computed
 from cuonnx.ir.expr import product
 from cuonnx.ir.functions import channels_first, channels_last, pool, sqrt, where
 from cuonnx.ir.sliding import Window
 from cuonnx.ir.tensor import Tensor, apply
-from cuonnx.ops.registry import op
+from cuonnx.ops.registry import element_type, op
+from cuonnx.ops.windows import per_axis
 
 
 @op()
@@ -30,7 +29,7 @@ def LayerNormalization(
     centred = x - mean
     inverse = inverse_root_mean_square(centred, axes, epsilon)
     y = centred * inverse * scale.broadcast(x.shape)
-    stash = tensor_dtype_to_np_dtype(stash_type)
+    stash = element_type(stash_type)
     return (
         y + bias.broadcast(x.shape) if bias else y,
         mean.cast(stash, rounds=False),
@@ -104,8 +103,7 @@ def _scaled_by_group(
 def LRN(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    if size < 1:
-        raise InvalidArgument("size must be positive")
+    per_axis("size", [size], 1, least=1)
     wide = channels_last(x).cast(computed(x.dtype))
     channels = x.shape[1]
     lines = (wide * wide).reshaped((product(wide.shape[:-1]), channels, 1))

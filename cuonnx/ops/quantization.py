@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
 from cuonnx.errors import InvalidArgument, InvalidGraph
 from cuonnx.ir.dtypes import FLOAT32, FLOATS, INT32, INTEGERS, NARROW, UINT8, DType
 from cuonnx.ir.expr import ceil_divide
@@ -11,7 +9,7 @@ from cuonnx.ir.functions import clamp, maximum, minimum, where
 from cuonnx.ir.narrow import NARROW_INTEGERS, facts, narrowed, widened, width
 from cuonnx.ir.quantized import kept_packed
 from cuonnx.ir.tensor import Tensor, apply, put
-from cuonnx.ops.registry import MICROSOFT, op
+from cuonnx.ops.registry import MICROSOFT, element_type, op
 
 
 @op(domain=MICROSOFT)
@@ -104,4 +102,4 @@ def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
 
 
 def _named(number: int, default: DType) -> DType:
-    return tensor_dtype_to_np_dtype(number) if number else default
+    return element_type(number) if number else default

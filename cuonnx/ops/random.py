@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import math
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import BOOL, FLOAT32, FLOAT64, UINT64, DType, computed
 from cuonnx.ir.expr import Shape, product
 from cuonnx.ir.functions import iota, log, sqrt, where
 from cuonnx.ir.tensor import Tensor, apply, full
 from cuonnx.ops.reductions import ArgMax
-from cuonnx.ops.registry import Draw, Ints, op
+from cuonnx.ops.registry import Draw, Ints, element_type, op
 from cuonnx.ops.shapes import checked_shape
 
 _GOLDEN = 0x9E3779B97F4A7C15  # This and the constants of _mixed are those of SplitMix64.
@@ -74,6 +72,8 @@ def Multinomial(
     logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, draw: Draw
 ) -> Tensor:
     """The largest logit after adding Gumbel noise is a fair sample."""
+    if logits.rank != 2:
+        raise InvalidArgument("it needs a matrix")
     batch, classes = logits.shape
     uniform = _uniform((batch, *checked_shape([sample_size]), classes), draw(seed), FLOAT64)
     noisy = logits.cast(FLOAT64).unsqueeze(1) - log(-log(uniform))
@@ -100,7 +100,7 @@ def Dropout(
 
 
 def _type(code: int, like: Tensor) -> DType:
-    return tensor_dtype_to_np_dtype(code) if code else like.dtype
+    return element_type(code) if code else like.dtype
 
 
 def _like(shape: Ints) -> Tensor:

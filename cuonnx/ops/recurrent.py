@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from cuonnx.errors import InvalidArgument
+from cuonnx.errors import InvalidArgument, InvalidGraph
 from cuonnx.ir.dtypes import INT64, computed
 from cuonnx.ir.functions import clamp, concat, flip_within, gather, iota, matmul, pad, tanh, where
 from cuonnx.ir.recurrence import PADDING, Formula, Phase, Recurrence
@@ -142,6 +142,8 @@ def _recur(
 ) -> list[Tensor]:
     one_of("direction", direction, ["forward", "reverse", "bidirectional"])
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    if not x.rank == w.rank == r.rank == 3:
+        raise InvalidArgument("X, W and R must each have three axes")
     if layout:
         x, *initial = (y and y.permute([1, 0, 2]) for y in (x, *initial))  # type: ignore[assignment]
     (steps, batch, width), dtype = x.shape, computed(x.dtype)
@@ -166,6 +168,8 @@ def _recur(
     names = [name.lower() for name in activations or [*cell.activations] * count]
     functions = _activations(names, activation_alpha, activation_beta)
     each, formulas = len(cell.activations), []
+    if len(functions) < count * each:
+        raise InvalidGraph(f"it needs {count * each} activations, not {len(functions)}")
     for n in range(count):
         settings = [lambda y: y if clip is None else clamp(y, -clip, clip)]
         settings += functions[n * each : (n + 1) * each]

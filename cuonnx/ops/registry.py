@@ -31,9 +31,10 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+from onnx import helper
 
 from cuonnx.errors import InvalidArgument, InvalidGraph
-from cuonnx.ir.dtypes import DType
+from cuonnx.ir.dtypes import FLOAT32, INTEGERS, DType
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.tensor import Tensor, as_tensor, constant
 from cuonnx.ir.values import Lazy, Stored
@@ -74,7 +75,7 @@ class Operator:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._signature = inspect.signature(function)
-        self._kinds = {
+        self.kinds = {
             name: str(parameter.annotation).removesuffix(" | None")
             for name, parameter in self._signature.parameters.items()
         }
@@ -82,19 +83,19 @@ class Operator:
     def __call__(
         self, inputs: Sequence[Lazy], attributes: Mapping[str, Any], services: Mapping[str, Any]
     ) -> list[Lazy]:
-        extras = {name: services[kind] for name, kind in self._kinds.items() if kind in services}
+        extras = {name: services[kind] for name, kind in self.kinds.items() if kind in services}
         try:
             bound = self._signature.bind(*inputs, **attributes, **extras)
         except TypeError as error:
             raise InvalidGraph(str(error)) from None
         for name, value in bound.arguments.items():
-            parameter, kind = self._signature.parameters[name], self._kinds[name]
-            if kind == "Lazy":
+            parameter, kind = self._signature.parameters[name], self.kinds[name]
+            if kind == "Lazy" or name in extras:
                 continue
             given = value if isinstance(value, tuple) else [value]
-            if kind == "Tensor" and any(isinstance(x, list | Stored) for x in given):
+            if name not in attributes and any(isinstance(x, list | Stored) for x in given):
                 raise InvalidGraph(f"its input {name!r} is a sequence, not a tensor")
-            if value is None and parameter.default is parameter.empty:
+            if parameter.default is parameter.empty and any(x is None for x in given):
                 raise InvalidGraph(f"its input {name!r} is missing")
             if value is None:
                 bound.arguments[name] = parameter.default
@@ -107,11 +108,14 @@ class Operator:
 def _convert(name: str, value: Any, kind: str, inputs: Sequence[Lazy], read: Read) -> Any:
     if kind == "Tensor" and isinstance(value, np.ndarray):
         return constant(value)
-    if kind == "Tensor" and isinstance(value, float) and isinstance(inputs[0], Tensor):
-        return as_tensor(value, inputs[0].dtype)
+    if kind == "Tensor" and isinstance(value, float):
+        first = inputs[0] if inputs else None
+        return as_tensor(value, first.dtype if isinstance(first, Tensor) else FLOAT32)
     if kind == "Tensor" or not isinstance(value, Tensor):
         return value
     values = read(value)
+    if values and kind not in ("float", "bool") and value.dtype not in INTEGERS:
+        raise InvalidArgument(f"{name} must hold integers, not {value.dtype}")
     if kind in _NUMBERS:
         if len(values) != 1:
             raise InvalidArgument(f"{name} must hold one value, not {len(values)}")
@@ -135,6 +139,13 @@ def op(since: int = 1, name: str = "", domain: str = "") -> Callable[[_Function]
 def one_of(name: str, value: str, options: Collection[str]) -> None:
     if value not in options:
         raise InvalidGraph(f"{name} must be one of {', '.join(options)}, not {value!r}")
+
+
+def element_type(code: int) -> DType:
+    """The type that an attribute names by its number."""
+    if code not in helper.get_all_tensor_dtypes():
+        raise InvalidGraph(f"there is no element type {code}")
+    return helper.tensor_dtype_to_np_dtype(code)
 
 
 def find(domain: str, op_type: str, opset: int) -> Operator | None:

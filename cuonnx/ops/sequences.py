@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from cuonnx.errors import InvalidArgument, InvalidGraph
-from cuonnx.ir.dtypes import INT64
+from cuonnx.errors import InvalidArgument, InvalidGraph, Unsupported
+from cuonnx.ir.dtypes import INT64, INTEGERS
 from cuonnx.ir.functions import concat
 from cuonnx.ir.tensor import Tensor, as_tensor
 from cuonnx.ir.values import Lazy, Machine, Stored, Value
 from cuonnx.ops.control import joined
 from cuonnx.ops.registry import Defer, Read, Subgraph, op
 from cuonnx.ops.shapes import checked_shape
+
+_MOST_PARTS = 100_000  # Each is a tensor of the walk.
 
 
 @op(since=11)
@@ -65,10 +67,14 @@ def SequenceErase(sequence: Lazy, position: Tensor | None = None, *, defer: Defe
 def SplitToSequence(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1, read: Read
 ) -> list[Lazy]:
+    if split and split.dtype not in INTEGERS:
+        raise InvalidArgument(f"split must hold integers, not {split.dtype}")
     axis = x.axis(axis)
     total, lengths = x.shape[axis], checked_shape(read(split) if split else [1])
     if not split or split.rank == 0:
         (each,) = lengths
+        if total > each * _MOST_PARTS:
+            raise Unsupported(f"parts of {each} make a sequence of more than {_MOST_PARTS} tensors")
         rest = total % each
         lengths = (each,) * int(total // each) + (rest,) * (rest != 0)
     if sum(lengths) != total:
@@ -100,6 +106,8 @@ def SequenceMap(sequence: Lazy, *others: Lazy, body: Subgraph, defer: Defer) -> 
     def each(machine: Machine, *values: Value) -> list[Value]:
         columns = [x if isinstance(x, list) else [x] * len(values[0]) for x in values[:inputs]]
         rows = [machine.run(program, row + values[inputs:]) for row in zip(*columns, strict=True)]
+        if any(x is None or isinstance(x, list) for row in rows for x in row):
+            raise InvalidGraph("its body must give tensors")
         return [[row[n] for row in rows] for n in range(outputs)]
 
     return defer(each, _checked(sequence), *others, *outer)
@@ -109,6 +117,8 @@ def _at(
     function: Callable[..., Any], sequence: Lazy, position: Tensor | None, defer: Defer, *x: Tensor
 ) -> list[Lazy]:
     """`function(elements, position, *x)`: now, on tensors, if it can be, and else on arrays."""
+    if position and (position.dtype not in INTEGERS or position.size != 1):
+        raise InvalidArgument("the position must be one integer")
 
     def later(machine: Machine, arrays: Value, at: Value, *x: Value) -> list[Value]:
         return [function(arrays, at if at is None else machine.to_host(at).item(), *x)]

@@ -99,6 +99,8 @@ def Expand(x: Tensor, shape: Dims) -> Tensor:
 
 @op(since=6)
 def Tile(x: Tensor, repeats: Dims) -> Tensor:
+    if len(repeats) != x.rank:
+        raise InvalidArgument(f"it needs {x.rank} repeats, not {len(repeats)}")
     pairs = list(zip(checked_shape(repeats), x.shape, strict=True))
     repeated = x.unsqueeze(range(0, 2 * x.rank, 2)).broadcast(n for pair in pairs for n in pair)
     return repeated.reshaped(tuple(count * size for count, size in pairs))
@@ -127,8 +129,11 @@ def Split(
 @op()
 def Slice(x: Tensor, starts: Dims, ends: Dims, axes: Ints = (), steps: Ints = ()) -> Tensor:
     axes = axes or range(len(starts))
+    steps = steps or [1] * len(axes)
     normal_axes(axes, x.rank)
-    for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes), strict=True):
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise InvalidArgument("starts, ends, axes and steps differ in length")
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         if step == 0:
             raise InvalidArgument("a step is 0")
         size = x.shape[axis]

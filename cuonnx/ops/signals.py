@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import FLOAT64, FLOATS
@@ -13,7 +12,7 @@ from cuonnx.ir.expr import Dim
 from cuonnx.ir.functions import gather, iota, pad, where
 from cuonnx.ir.numerical import Fourier
 from cuonnx.ir.tensor import Tensor, constant, make, put
-from cuonnx.ops.registry import op
+from cuonnx.ops.registry import element_type, op
 
 
 @op(since=20)
@@ -100,7 +99,7 @@ def MelWeightMatrix(
     at = np.arange(bins)[:, None]
     reach = np.maximum(np.where(at < peak, peak - left, right - peak), 1)
     weights = np.maximum(1 - abs(at - peak) / reach, 0)
-    return constant(weights.astype(tensor_dtype_to_np_dtype(output_datatype)))
+    return constant(weights.astype(element_type(output_datatype)))
 
 
 def _check_signal(x: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import importlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,48 +11,31 @@ from cuonnx.errors import InvalidArgument, InvalidGraph, Unsupported
 from cuonnx.ir.dtypes import BOOL, FLOAT32, INT64, INTEGERS, STRING, Array
 from cuonnx.ir.functions import concat, gather, iota, minimum, pad, take, where
 from cuonnx.ir.lookups import Find, FullMatch, Tally
-from cuonnx.ir.tensor import Tensor, constant, full, make
+from cuonnx.ir.tensor import Tensor, apply, constant, full, make
 from cuonnx.ops.registry import Ints, OnHost, one_of, op
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
-_POSIX_CLASSES = {
-    "alnum": "0-9A-Za-z",
-    "alpha": "A-Za-z",
-    "ascii": r"\x00-\x7f",
-    "blank": r"\t ",
-    "cntrl": r"\x00-\x1f\x7f",
-    "digit": "0-9",
-    "graph": "!-~",
-    "lower": "a-z",
-    "print": " -~",
-    "punct": r"!-/:-@\[-`{-~",
-    "space": r"\t-\r ",
-    "upper": "A-Z",
-    "word": r"\w",
-    "xdigit": "0-9A-Fa-f",
-}
-# A quotation, a named class, or an escape.
-_RE2_SYNTAX = re.compile(r"\\Q(.*?)(?:\\E|\Z)|\[:(\^?\w+):\]|\\.", re.DOTALL)
 
 
 @op()
 def StringConcat(x: Tensor, y: Tensor) -> Tensor:
-    return _text(x) + _text(y)
+    return apply("join", _text(x), _text(y))
 
 
 @op()
 def RegexFullMatch(x: Tensor, *, pattern: str = "") -> Tensor:
+    """By RE2, as the standard asks. Python's `re` can take for ever over a short pattern."""
     try:
-        compiled = re.compile(_RE2_SYNTAX.sub(_in_python, pattern), re.ASCII)
-    except (re.error, KeyError) as error:
-        raise Unsupported(f"Python's re cannot take the pattern {pattern!r}: {error}") from None
-    return make(FullMatch(compiled), [_text(x)], x.shape, BOOL)
-
-
-def _in_python(match: re.Match[str]) -> str:
-    if match[1] is not None:
-        return re.escape(match[1])
-    return _POSIX_CLASSES[match[2]] if match[2] else match[0].replace(r"\z", r"\Z")
+        re2 = importlib.import_module("re2")
+    except ImportError:
+        raise Unsupported("it needs RE2: pip install google-re2") from None
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        compiled = re2.compile(pattern, options)
+    except re2.error as error:
+        raise InvalidGraph(f"RE2 cannot take the pattern {pattern!r}: {error}") from None
+    return make(FullMatch(compiled.fullmatch), [_text(x)], x.shape, BOOL)
 
 
 @op()

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cuonnx.errors import InvalidArgument, InvalidGraph
+from cuonnx.errors import InvalidArgument, InvalidGraph, Unsupported
 from cuonnx.ir.expr import Dim, Shape, ceil_divide
 from cuonnx.ir.sizes import settled
 from cuonnx.ir.sliding import Window
 from cuonnx.ops.registry import Ints, one_of
+
+_LONGEST = 2**20  # Python visits each tap and phase, and kernels count them in 32 bits.
 
 
 class Placement(NamedTuple):
@@ -22,12 +24,17 @@ def per_axis(name: str, values: Ints, count: int, least: int) -> Ints:
     """An attribute that has `count` values, and defaults to the least that they may be."""
     if values and (len(values) != count or min(values) < least):
         raise InvalidGraph(f"{name} must be {count} values of {least} or more, not {list(values)}")
+    if values and max(values) > _LONGEST:
+        raise Unsupported(f"{name} cannot exceed {_LONGEST}, but is {list(values)}")
     return values or [least] * count
 
 
 def unplaced(kernel_shape: Ints, strides: Ints, dilations: Ints, rank: int) -> list[Window]:
     given = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
-    return [*map(Window, *(per_axis(name, values, rank, 1) for name, values in given.items()))]
+    windows = [*map(Window, *(per_axis(name, values, rank, 1) for name, values in given.items()))]
+    if any(window.span() > _LONGEST for window in windows):
+        raise Unsupported(f"a window cannot span more than {_LONGEST} elements")
+    return windows
 
 
 def explicit_pads(auto_pad: str, pads: Ints, rank: int) -> list[tuple[int, int]]:

@@ -55,6 +55,11 @@ def test_recursion_and_unknown_operators_are_refused_on_loading():
         open_session(model("a = Odd(x)  y = own.F(a)", "F (x) => (y) { y = Odder(x) }"), "numpy")
 
 
+def test_a_function_sees_no_value_of_its_caller():
+    with pytest.raises(cuonnx.InvalidGraph, match=r"defines \['x'\]"):
+        open_session(model("y = own.F(x)", "F (a) => (b) { b = Add(a, x) }"), "numpy")
+
+
 def test_a_standard_body_that_needs_its_sizes_gets_them():
     text = """g (float[B,C,L] x, float[C,1,K] w) => (float[] y, float[] state) {
         y, state = CausalConvWithState(x, w)

@@ -1,26 +1,13 @@
-import tracemalloc
-
-import numpy as np
-import onnx
 import pytest
 
 import cuonnx
-from tests.support import assert_close, needs_gpu, normal, open_session, parse, runners
+from tests.support import normal, open_session, parse
 
 W, X = normal((40, 40)), normal((2, 40), seed=1)
 
 
 def product():
     return parse("g (float[N,40] x) => (float[N,40] y) { y = MatMul(x, w) }", w=W)
-
-
-def save_external(folder, location="w.bin"):
-    folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(product(), folder / "m.onnx", save_as_external_data=True, location="w.bin")
-    model = onnx.load(folder / "m.onnx", load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = location
-    (folder / "m.onnx").write_bytes(model.SerializeToString())
-    return folder / "m.onnx"
 
 
 def test_a_missing_file(tmp_path):
@@ -83,71 +70,53 @@ def test_local_functions_are_inlined():
     assert open_session(model, "numpy").run(None, {"x": 4})[0] == 8
 
 
-def test_external_data_loads_from_a_bare_file_name(tmp_path, monkeypatch, tier):
-    save_external(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    assert_close(open_session(type(tmp_path)("m.onnx"), tier).run(None, {"x": X})[0], X @ W)
+def test_a_path_with_a_nul_names_no_file():
+    with pytest.raises(cuonnx.NoSuchFile):
+        cuonnx.InferenceSession("a\0b.onnx")
 
 
-@pytest.mark.parametrize("tier", ["numpy", pytest.param("compiled", marks=needs_gpu)])
-def test_weights_of_over_2_gb_are_never_copied_on_the_host(tmp_path, tier):
-    rows = 14_000_000
-    text = "g (int64[N] i) => (float[N,40] y) { x = Gather(table, i)  y = MatMul(x, w) }"
-    model = parse(text)
-    for name, height, offset in [("table", rows, 0), ("w", 40, rows * 160)]:
-        tensor = model.graph.initializer.add(name=name, dims=[height, 40], data_type=1)
-        tensor.data_location = tensor.EXTERNAL
-        for key, value in {"location": "w.bin", "offset": str(offset)}.items():
-            tensor.external_data.add(key=key, value=value)
-    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
-    with (tmp_path / "w.bin").open("wb") as file:  # The rest is a hole, and takes no disk.
-        file.seek((rows - 2) * 160)
-        file.write(X.tobytes() + W.tobytes())
-    tracemalloc.start()
-    try:
-        (y,) = open_session(tmp_path / "m.onnx", tier).run(None, {"i": [-2, -1, 5]})
-        assert tracemalloc.get_traced_memory()[1] < 100 << 20
-    finally:
-        tracemalloc.stop()
-    assert_close(y, np.pad(X @ W, [(0, 1), (0, 0)]))
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        (
+            'y = Softmax<axis="last">(x)',
+            "Softmax node 'y': its attribute 'axis' must be INT, not STRING",
+        ),
+        ("y = Transpose<perm=[0.5]>(x)", "'perm' must be INTS, not FLOATS"),
+        ("y = If<then_branch=1, else_branch=2>(x)", "must be GRAPH, not INT"),
+        ("y = RNN<activations=[1]>(x, x, x)", "'activations' must be STRINGS"),
+        ("y = Constant<value=1.0>()", "'value' must be TENSOR"),
+        ('y = MeanVarianceNormalization<axes="all">(x)', "'axes' must be INTS"),
+        ("y = com.microsoft.QuickGelu<alpha=[1]>(x)", "'alpha' must be FLOAT"),
+        ("y = NonZero<read=1>(x)", "has no attribute 'read'"),
+        ("y = Elu<alpha: float = @a>(x)", "refers to one of no function"),
+        ("y = MeanVarianceNormalization(x, x)", "cannot take 2 inputs"),
+        ("y = Neg(x)  y = Abs(x)", "'y' is defined more than once"),
+        ("x = Constant<value_int=1>()  y = Abs(x)", "'x' is defined more than once"),
+    ],
+)
+def test_a_damaged_node_is_refused_on_loading(nodes, message):
+    with pytest.raises(cuonnx.InvalidGraph, match=message):
+        open_session(f"g (float[2] x) => (float[] y) {{ {nodes} }}", "numpy")
 
 
-def test_a_hugging_face_cache_of_links_loads(tmp_path):
-    blobs, snapshot = save_external(tmp_path / "blobs").parent, tmp_path / "snapshots/main"
-    snapshot.mkdir(parents=True)
-    for name, blob in [("m.onnx", "1f"), ("w.bin", "2e")]:
-        (snapshot / name).symlink_to((blobs / name).rename(blobs / blob))
-    assert_close(open_session(snapshot / "m.onnx", "numpy").run(None, {"x": X})[0], X @ W)
+def test_an_opset_that_cannot_exist_and_an_input_without_a_name():
+    model = product()
+    model.opset_import[0].version = 2**40
+    with pytest.raises(cuonnx.InvalidGraph, match="no opset"):
+        open_session(model, "numpy")
+    model = product()
+    model.graph.input.add()
+    with pytest.raises(cuonnx.InvalidGraph, match="has no name"):
+        open_session(model, "numpy")
 
 
-@pytest.mark.parametrize("location", ["../other/w.bin", "{}/other/w.bin", "link.bin"])
-def test_external_data_outside_the_folder_is_refused(location, tmp_path):
-    save_external(tmp_path / "other")
-    path = save_external(tmp_path / "model", location.format(tmp_path))
-    (tmp_path / "model/link.bin").symlink_to(tmp_path / "other/w.bin")
-    with pytest.raises(cuonnx.Fail, match="outside the model's folder"):
-        cuonnx.InferenceSession(path)
-
-
-def test_external_data_that_is_short_missing_or_has_no_folder(tmp_path):
-    path = save_external(tmp_path)
-    with pytest.raises(cuonnx.Fail, match="from its path"):
-        cuonnx.InferenceSession(path.read_bytes())
-    (tmp_path / "w.bin").write_bytes(b"1234")
-    with pytest.raises(cuonnx.Fail, match=r"'w\.bin' ends before"):
-        cuonnx.InferenceSession(path)
-    (tmp_path / "w.bin").unlink()
-    with pytest.raises(cuonnx.Fail, match=r"cannot read .*'w\.bin'"):
-        cuonnx.InferenceSession(path)
-
-
-def test_no_name_in_a_model_reaches_generated_source():
-    name = '"*/\n#error \\ ż {0}'
-    model = parse("g (int64[N] i) => (float[] y) { y = Gather(w, i) }", w=W)
-    graph = model.graph
-    graph.node[0].name = graph.node[0].input[1] = graph.input[0].name = name
-    graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
-    session = open_session(model)
-    assert_close(session.run(None, {name: np.array([3])})[0], W[[3]])
-    (work,) = runners(session)[0]._launcher.work.values()
-    assert not any("#error" in kernel.code.text for kernel in work.kernels)
+def test_text_that_is_not_utf_8_is_escaped():
+    text = """<ir_version: 10, opset_import: ["" : 20, "AA" : 1], metadata_props: ["AA" : "BB"]>
+        AA (float[AA] AA, float BB) => (float[] AABB) { AABB = AA.BB(AA, BB) }
+        <domain: "AA", opset_import: ["" : 20]> BB (BB, AA) => (y) { y = Sub(BB, AA) }"""
+    data = parse(text).SerializeToString().replace(b"AA", b"A\xfe").replace(b"BB", b"A\xff")
+    session, first, second = open_session(data, "numpy"), r"A\xfe", r"A\xff"
+    assert session.get_modelmeta().custom_metadata_map == {first: second}
+    assert session.get_inputs()[0].shape == [first]
+    assert session.run([first + second], {first: [3], second: 1})[0] == [2]

@@ -17,13 +17,14 @@ def by_operator():
 
 
 CASES = by_operator()
+PACKAGES = {"ImageDecoder": "PIL", "RegexFullMatch": "re2"}
 
 
 def assert_only_the_known_fail(chosen, tier, known):
     surprises = []
     for case in chosen:
-        if operator_of(case) == "ImageDecoder":
-            pytest.importorskip("PIL")
+        if package := PACKAGES.get(operator_of(case)):
+            pytest.importorskip(package)
         try:
             check(case, tier)
         except Exception as error:

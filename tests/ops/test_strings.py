@@ -20,16 +20,32 @@ def matcher(pattern):
     return model
 
 
-@pytest.mark.parametrize("pattern", [r"\w+", r"[[:upper:][:punct:]]+\z", r"\Qa.b\E|\d", r"\\z|."])
+@pytest.mark.parametrize("pattern", [r"\w+", r"[[:upper:][:punct:]]+\z", r"\Qa.b\E|\d", r"\pL+"])
 def test_patterns_mean_what_they_do_in_re2(pattern):
+    pytest.importorskip("re2")
     feeds = {"x": np.array(["ab", "é", "A]!", "a.b", "axb", "7", "٣", "", "\\z", "ab\n"], object)}
     (found,) = open_session(matcher(pattern), "numpy").run(None, feeds)
     assert_close(found, oracle(matcher(pattern)).run(None, feeds)[0])
 
 
-def test_a_pattern_that_python_lacks_is_refused():
-    with pytest.raises(cuonnx.Unsupported, match="cannot take the pattern"):
-        open_session(matcher(r"\p{Greek}"), "numpy").run(None, {"x": ["a"]})
+def test_a_pattern_never_backtracks():
+    pytest.importorskip("re2")
+    (found,) = open_session(matcher("(a+)+b"), "numpy").run(None, {"x": ["a" * 500, "aab"]})
+    assert found.tolist() == [False, True]
+    with pytest.raises(cuonnx.InvalidGraph, match="cannot take the pattern"):
+        open_session(matcher(r"(a)\1"), "numpy").run(None, {"x": ["a"]})
+
+
+def test_without_re2_the_error_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "re2", None)
+    with pytest.raises(cuonnx.Unsupported, match="pip install google-re2"):
+        open_session(matcher("a"), "numpy").run(None, {"x": ["a"]})
+
+
+def test_no_strings_join_to_none():
+    text = "g (string[N] a, string b) => (string[] y) { y = StringConcat(a, b) }"
+    (y,) = open_session(text, "numpy").run(None, {"a": np.array([], object), "b": "b"})
+    assert y.shape == (0,)
 
 
 def test_the_shape_of_split_text_follows_the_data(tier):

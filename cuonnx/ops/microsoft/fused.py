@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Sigmoid": a.Sigmoid,
     "Softplus": a.Softplus,
     "Softsign": a.Softsign,
-    "Tanh": tanh,
+    "Tanh": lambda x: tanh(x),
     "ThresholdedRelu": _in_order(a.ThresholdedRelu),
 }
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import FLOAT32, INT32
 from cuonnx.ir.functions import iota, take
 from cuonnx.ir.tensor import Tensor, full
 from cuonnx.ops.normalization import LayerNormalization, RMSNormalization, inverse_root_mean_square
-from cuonnx.ops.registry import MICROSOFT, op
+from cuonnx.ops.registry import MICROSOFT, element_type, op
 
 
 @op()  # onnxruntime's optimiser writes it into the default domain.
@@ -20,7 +18,7 @@ def SimplifiedLayerNormalization(
     inverse = inverse_root_mean_square(x, range(x.axis(axis), x.rank), epsilon)
     return (
         RMSNormalization(x, scale, axis=axis, epsilon=epsilon),
-        inverse.cast(tensor_dtype_to_np_dtype(stash_type), rounds=False),
+        inverse.cast(element_type(stash_type), rounds=False),
     )
 
 
