@@ -17,15 +17,35 @@ from cuonnx.errors import Fail, InvalidArgument, Unsupported
 from cuonnx.frontend.load import load
 
 
+class Outputs(tuple[Any, ...]):
+    """They can also be had by name. A namedtuple would run the model's names through `eval`."""
+
+    _places: Mapping[str, int] = {}
+
+    @classmethod
+    def of(cls, values: Sequence[Any], places: Mapping[str, int]) -> Outputs:
+        outputs = cls(values)
+        outputs._places = places
+        return outputs
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._places[key] if isinstance(key, str) else key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._places:
+            raise AttributeError(f"the model has no output {name!r}")
+        return self[name]
+
+
 class BackendRep(base.BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self.session = session
         self._inputs = [declared.name for declared in session.get_inputs()]
-        self._outputs = base.namedtupledict("Outputs", [d.name for d in session.get_outputs()])
+        self._outputs = {declared.name: n for n, declared in enumerate(session.get_outputs())}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name, for a dict of inputs, a list of them, or one."""
-        return self._outputs(*self.session.run(None, _named(inputs, self._inputs)))
+        return Outputs.of(self.session.run(None, _named(inputs, self._inputs)), self._outputs)
 
 
 class Backend(base.Backend):
