@@ -44,6 +44,11 @@ def operator_of(case):
     return f"{node.domain}.{node.op_type}".lstrip(".")
 
 
+def feeds_of(case):
+    inputs, _ = case.data_sets[0]
+    return {d.name: _value(x) for d, x in zip(case.model.graph.input, inputs, strict=False)}
+
+
 def check(case, tier, *, fallback=True):
     options = cuonnx.SessionOptions()
     if not fallback:
