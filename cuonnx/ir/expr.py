@@ -237,6 +237,8 @@ def floor_divide(x: Dim, divisor: Dim) -> Dim:
     """`x // divisor`, where `x >= 0` and `divisor > 0` in every call."""
     if isinstance(x, int) and isinstance(divisor, int):
         return x // divisor
+    if divisor == 1:
+        return x
     whole, rest = _long_divide(x, divisor)
     if not nonnegative(rest):
         if nonnegative(-rest - 1) and nonnegative(rest + divisor):
@@ -269,6 +271,8 @@ def _subtract(left: Dim, right: Dim) -> Dim:
 
 
 def _multiply(left: Dim, right: Dim) -> Dim:
+    if isinstance(right, int) and isinstance(left, Expr):  # Most products are these.
+        return right and Expr({atoms: factor * right for atoms, factor in left.terms.items()})
     total: Terms = {}
     for first, a in terms(left).items():
         for second, b in terms(right).items():
