@@ -3,16 +3,13 @@
 import numpy as np
 import pytest
 
-from cuonnx.compiler import stages
-from cuonnx.compiler.repeatable import without_races
+import cuonnx
 from cuonnx.kernels import nvrtc
 from tests.support import assert_close, launches, normal, open_session, runners, walks
 
 
-@pytest.fixture(autouse=True)
-def _rewritten(monkeypatch):
-    split = stages.split
-    monkeypatch.setattr(stages, "split", lambda outputs, best: split(without_races(outputs), best))
+def repeatable(model, tier="compiled"):
+    return open_session(model, tier, options=cuonnx.SessionOptions(use_deterministic_compute=True))
 
 
 def scatter(kind, reduction):
@@ -32,7 +29,7 @@ def feeds(dtype, height, count, width):
     [("float", "f4", "add"), ("float", "f4", "max"), ("double", "f8", "mul")],
 )
 def test_rows_are_combined_first_to_last(kind, dtype, reduction):
-    session = open_session(scatter(kind, reduction))
+    session = repeatable(scatter(kind, reduction))
     ufunc = {"add": np.add, "mul": np.multiply, "max": np.maximum}[reduction]
     for sizes in [(7, 2500, 3), (300, 40, 2), (1, 1, 1)]:
         given = feeds(dtype, *sizes)
@@ -48,17 +45,17 @@ def test_it_is_right_in_every_tier(tier):
     given = feeds("f2", 9, 30, 4)
     expected = given["x"].astype("f8")
     np.add.at(expected, given["places"][:, 0], given["rows"])
-    assert_close(open_session(scatter("float16", "add"), tier).run(None, given)[0], expected, 1e-3)
+    assert_close(repeatable(scatter("float16", "add"), tier).run(None, given)[0], expected, 1e-3)
 
 
 def test_integers_keep_their_atomics():
-    session = open_session(scatter("int32", "add"))
+    session = repeatable(scatter("int32", "add"))
     session.run(None, feeds("i4", 3, 5, 2))
     assert "Scatter" in launches(session)
 
 
 def test_its_kernel_compiles():
-    session = open_session(scatter("float", "add"))
+    session = repeatable(scatter("float", "add"))
     session.run(None, feeds("f4", 3, 5, 2))
     (stage,) = runners(session)
     codes = [kernel.code for work in stage._launcher.work.values() for kernel in work.kernels]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bench.chains import FEEDS, LINKS, chain
+from cuonnx.compiler import stages
 from tests.double import CpuDevice
 from tests.kernels.test_nvrtc import assert_compiles, sources
 from tests.support import assert_close, open_session, oracle, parse, plans
@@ -15,9 +16,6 @@ from tests.support import assert_close, open_session, oracle, parse, plans
 MIXED = """a# = Add(x#, half) b# = Reshape(a#, uneven) c# = Transpose<perm=[0,2,1]>(b#)
     d# = Reshape(c#, square) e# = Gather<axis=2>(d#, order) f# = Slice(e#, last, before, last, last)
     g#, h# = Split<axis=3>(f#, parts) i# = Neg(h#) j# = Concat<axis=3>(i#, g#) x@ = Sub(half, j#)"""
-COUNTED = {kind: LINKS[kind] for kind in ("elementwise", "flips", "products", "weights")} | {
-    "stages": "a# = Det(x#) b# = ReduceMax(a#) x@ = Mul(x#, b#)"
-}
 
 
 @pytest.fixture
@@ -41,10 +39,20 @@ def test_a_chain_of_5000_nodes_is_right_in_every_call(tier):
 
 
 @pytest.mark.usefixtures("_idle_kernels")
-@pytest.mark.parametrize("kind", COUNTED)
+@pytest.mark.parametrize("kind", ["elementwise", "flips", "products", "weights"])
 def test_four_times_the_nodes_take_four_times_the_work(kind):
-    short, long = (function_calls(chain(COUNTED[kind], nodes)) for nodes in (150, 600))
+    short, long = (function_calls(chain(LINKS[kind], nodes)) for nodes in (150, 600))
     assert long < 4.3 * short
+
+
+def test_a_stage_is_told_of_no_results_but_those_that_it_reads(monkeypatch):
+    counts, freeze = [], stages.freeze
+    monkeypatch.setattr(
+        stages, "freeze", lambda outputs, ready: counts.append(len(ready)) or freeze(outputs, ready)
+    )
+    open_session(chain("a# = Det(x#) b# = ReduceMax(a#) x@ = Max(x#, b#)", 30)).run(None, FEEDS)
+    assert len(counts) > 10
+    assert max(counts) <= 2
 
 
 @pytest.mark.parametrize("between", ["Identity", "Neg"])

@@ -45,9 +45,9 @@ def x(request, monkeypatch):
     return (down[0] ^ across[0]) + (down[1] & across[1])
 
 
-def run(nodes, x, kind="uint8", **feeds):
+def run(nodes, x, kind="uint8", rows="N", **feeds):
     inputs = "".join(f", int64[M] {name}" for name in feeds)
-    text = f"g (uint8[N,{COLUMNS}] x{inputs}) => ({kind}[] y) {{ {nodes} }}"
+    text = f"g (uint8[{rows},{COLUMNS}] x{inputs}) => ({kind}[] y) {{ {nodes} }}"
     return open_session(parse(text, **CONSTANTS)).run(None, {"x": x, **feeds})[0]
 
 
@@ -70,8 +70,8 @@ def test_a_transpose(x):
     assert_rows(run("y = Transpose(x)", x).T, x)
 
 
-def test_a_transpose_whose_neighbours_lie_far_apart(x):
-    y = run("a = Reshape(x, eight) y = Transpose(a)", x)
+def test_a_transpose_with_a_large_fixed_stride(x):
+    y = run("a = Reshape(x, eight) y = Transpose(a)", x, rows=len(x))
     for n, part in enumerate(x.reshape(8, -1)):
         assert (y[:, n] == part).all()
 
