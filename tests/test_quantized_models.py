@@ -74,6 +74,7 @@ def test_a_quantised_convolutional_network_agrees_and_stays_small(form, tier, tm
         quantization.quantize_dynamic(network(), path, weight_type=unsigned)
     else:
         settings = {"activation_type": unsigned, "weight_type": unsigned, "per_channel": True}
+        settings["reduce_range"] = form == "QOperator"  # Its Conv weights are signed regardless.
         quantization.quantize_static(
             network(), path, Images(), quantization.QuantFormat[form], **settings
         )
