@@ -32,6 +32,12 @@ class CallLaunch:
 Launch: TypeAlias = Fusion | CallLaunch
 
 
+def origins(launch: Launch) -> list[str]:
+    """The nodes whose work it does, first to last."""
+    members = launch.members if isinstance(launch, Fusion) else [launch.root]
+    return [*dict.fromkeys(x.origin for x in reversed(members))]
+
+
 @dataclass(frozen=True)
 class Plan:
     inputs: Mapping[str | int, Tensor]
@@ -50,11 +56,9 @@ class Plan:
     def __str__(self) -> str:
         lines = []
         for launch in self.launches:
-            members = launch.members if isinstance(launch, Fusion) else [launch.root]
             call = launch.anchor if isinstance(launch, Fusion) else launch.root
             kind = call.op if call else "Kernel"
-            origins = dict.fromkeys(x.origin for x in reversed(members))
-            lines.append(f"{kind} -> {launch.writes}  # {', '.join(origins)}")
+            lines.append(f"{kind} -> {launch.writes}  # {', '.join(origins(launch))}")
         return "\n".join(lines)
 
 

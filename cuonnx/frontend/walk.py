@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -51,12 +52,12 @@ def walk(
 class _Walker:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._scopes: list[dict[str, Lazy]] = []  # the values that some node still needs
+        self._scopes: list[ChainMap[str, Lazy]] = []  # the values that some node still needs
 
     def graph(self, graph: Graph, inputs: Mapping[str, Lazy], outputs: Sequence[str]) -> list[Lazy]:
-        scope: dict[str, Lazy] = {name: constant(a) for name, a in graph.initializers.items()}
-        scope.update(inputs)
-        self._scopes.append(scope)
+        scope = dict(inputs)
+        weights: dict[str, Lazy] = {name: constant(a) for name, a in graph.initializers.items()}
+        self._scopes.append(ChainMap(scope, weights))
         nodes = graph.nodes_for(outputs)
         last_reader: dict[str, Node | None] = {name: node for node in nodes for name in node.reads}
         last_reader.update(dict.fromkeys(outputs))
@@ -100,7 +101,8 @@ class _Walker:
         return results
 
     def _live(self) -> list[Tensor]:
-        return [*tensors_in([x for scope in self._scopes for x in scope.values()])]
+        """Weights are left out, or each read would go through all of them."""
+        return [*tensors_in([x for scope in self._scopes for x in scope.maps[0].values()])]
 
     def _read(self, node: Node, x: Tensor) -> list[Any]:
         graphs.name_after(node.label, [x])

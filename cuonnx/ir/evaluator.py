@@ -26,13 +26,18 @@ class Constants:
 
     def values(self, wanted: Sequence[Tensor]) -> dict[Tensor, Array]:
         numbers = self._numbering.of(wanted)
-        for target in wanted:
-            made: dict[Tensor, Array] = {}
-            for x in graph.ordered([target], stop=lambda x: numbers[x] in self._values):
-                args = [made[a] if a in made else self._values[numbers[a]] for a in x.args]
-                made[x] = _evaluate(self.xp, x, x.op, tuple(map(int, x.shape)), args)
-                if x is target or isinstance(x.op, p.Constant):
-                    self._values[numbers[x]] = made[x]
+        order = graph.ordered(wanted, stop=lambda x: numbers[x] in self._values)
+        uses, kept = graph.count_uses(order, ()), set(wanted)
+        made: dict[Tensor, Array] = {}
+        for x in order:
+            args = [made[a] if a in made else self._values[numbers[a]] for a in x.args]
+            made[x] = _evaluate(self.xp, x, x.op, tuple(map(int, x.shape)), args)
+            if x in kept or isinstance(x.op, p.Constant):
+                self._values[numbers[x]] = made[x]
+            uses.subtract(x.args)
+            for arg in x.args:
+                if not uses[arg]:
+                    made.pop(arg, None)
         return {x: self._values[numbers[x]] for x in wanted}
 
 
@@ -46,7 +51,8 @@ class Evaluator:
         used = graph.count_uses(self._order, outputs)
         with np.errstate(all="ignore"):
             self._static = constants.values([x for x in used if x.static])
-        self._last_user = {arg: x for x in self._order for arg in x.args if arg not in outputs}
+        kept = set(outputs)
+        self._last_user = {arg: x for x in self._order for arg in x.args if arg not in kept}
 
         self._sizes: dict[Dim, None] = {}
         for x in self._order:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ class Guards:
         self._pending: list[str] = []
         self._answers: dict[tuple[str, Dim], bool] = {}
         self._replacements: dict[Atom, Dim] = {}
+        self._mentions: dict[Symbol, set[Atom]] = defaultdict(set)  # by those replacements
         self._resolved: dict[frozenset[Any], Dim] = {}
 
     def symbol(self, value: int, *, low: int | None = None) -> Size:
@@ -81,10 +84,16 @@ class Guards:
         if solutions:
             # Give up a quotient first, and else the youngest symbol.
             atom = max(solutions, key=lambda a: (isinstance(a, Quotient), len(a), a))
-            step = {atom: solutions[atom]}
-            known = {old: expr.substitute(new, step) for old, new in self._replacements.items()}
-            self._replacements = known | step
-            self._resolved.clear()
+            self._replace(atom, solutions[atom])
+
+    def _replace(self, atom: Atom, value: Dim) -> None:
+        stale = {old for symbol in expr.symbols(expr.of(atom)) for old in self._mentions[symbol]}
+        for old in stale:
+            self._replacements[old] = expr.substitute(self._replacements[old], {atom: value})
+        self._replacements[atom] = value
+        for symbol in expr.symbols(value):
+            self._mentions[symbol] |= {atom, *stale}
+        self._resolved.clear()
 
 
 def _raise_lower_bound(fact: Dim) -> None:
@@ -114,6 +123,9 @@ class Size(Expr):
             if left < 0:
                 return -expr.ceil_divide(-left, right)
         result = function(self.guards.resolve(left), self.guards.resolve(right))
+        if expr.is_unwieldy(result):  # A walk for each size costs less than building on it.
+            self.guards.is_zero(result - expr.hint(result))
+            return expr.hint(result)
         return result if isinstance(result, int) else Size(result, self.guards)
 
     def _compare(self, difference: Dim) -> bool:
@@ -176,3 +188,10 @@ def compile_function(body: str, symbol_count: int) -> Callable[..., Any]:
 
 def compile_sizes(values: Iterable[Dim], symbol_count: int) -> Callable[..., tuple[int, ...]]:
     return compile_function("(" + "".join(f"{value}, " for value in values) + ")", symbol_count)
+
+
+def compile_guards(guards: Iterable[str]) -> Callable[[Sequence[int]], bool]:
+    """It takes the sizes as one list, because a late segment asks about few among many."""
+    body = re.sub(r"s(\d+)", r"sizes[\1]", " and ".join(guards))
+    holds: Callable[[Sequence[int]], bool] = eval(f"lambda sizes: {body or True}")
+    return holds

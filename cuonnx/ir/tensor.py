@@ -38,7 +38,7 @@ _CARRIERS = p.Permute | p.Reshape | p.Slice | p.Cast  # of an input that may be 
 class Tensor:
     """A node of the graph. It compares by identity; `equals` is the elementwise test."""
 
-    __slots__ = ("args", "dtype", "op", "origin", "shape", "static")
+    __slots__ = ("_base", "args", "dtype", "op", "origin", "shape", "static")
 
     def __init__(
         self, op: p.Primitive, args: Sequence[Tensor], shape: Shape, dtype: DType, origin: str = ""
@@ -48,6 +48,7 @@ class Tensor:
         self.shape = shape
         self.dtype = dtype
         self.origin = origin  # the ONNX node that it came from
+        self._base = args[0].base if isinstance(op, p.View) else None
         self.static: bool = (  # it has the same value in every call
             op.lasts
             and all(arg.static for arg in args)
@@ -68,10 +69,7 @@ class Tensor:
     @property
     def base(self) -> Tensor:
         """The tensor beneath any views."""
-        x = self
-        while isinstance(x.op, p.View):
-            x = x.args[0]
-        return x
+        return self._base or self
 
     @property
     def scalar(self) -> float | None:

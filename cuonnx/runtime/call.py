@@ -10,7 +10,7 @@ from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, ON_GPU, UINT8, Arra
 from cuonnx.ir.folding import is_small
 from cuonnx.ir.primitives import Input
 from cuonnx.ir.program import Segment
-from cuonnx.ir.sizes import compile_function
+from cuonnx.ir.sizes import compile_guards
 from cuonnx.ir.values import Key, Value
 from cuonnx.runtime.compiled import CompiledStage
 from cuonnx.runtime.device import Lap
@@ -25,6 +25,10 @@ class Part(NamedTuple):
 
     runners: Sequence[CompiledStage | EvaluatedStage]
     keys: Mapping[int, int]  # for each key of the segment, that of the stages
+    symbols: Sequence[int] | None  # the sizes of the call that it gets, unless it gets all
+
+    def own(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sizes if self.symbols is None else map(sizes.__getitem__, self.symbols))
 
 
 class Branch:
@@ -33,7 +37,7 @@ class Branch:
     def __init__(self, segment: Segment, parts: Sequence[Part]) -> None:
         self.segment, self.parts = segment, parts
         self.runners = [runner for part in parts for runner in part.runners]
-        self.holds = compile_function(" and ".join(segment.guards) or "True", segment.symbol_count)
+        self.holds = compile_guards(segment.guards)
         self.next: Tree = {}
         self.bodies: dict[Hashable, Tree] = {}  # the Programs that its procedure runs
         # The keys of all that it reads, if that is a few integers and it has only host work.
@@ -66,35 +70,34 @@ class Call:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.values: dict[Any, Value] = {}
-        self.sizes: tuple[int, ...] = ()
+        self.sizes: list[int] = []
         self.answers: list[Sequence[Value]] = []  # what a walk would have been told so far
 
     def admit(self, values: Mapping[Any, Value]) -> tuple[Hashable, ...]:
         """Take in inputs, and give their signature: all that a walk sees of them but sizes."""
         self.values.update(values)
         signature: list[Hashable] = [*values]
-        sizes: list[int] = []
         for key, value in values.items():
             if value is None or isinstance(value, list):
                 signature.append(value is None)
                 continue
-            sizes += (shape := value.shape)
+            self.sizes += (shape := value.shape)
             signature += len(shape), (dtype := value.dtype)
             if dtype in NARROW:
                 self.values[key] = value.view(UINT8)
-        self.sizes += tuple(sizes)
         return tuple(signature)
 
     def run(self, branch: Branch) -> None:
         segment, values, request = branch.segment, self.values, self.request
         to_host: Container[int]
-        for runners, keys in branch.parts:
+        for part in branch.parts:
+            keys, sizes = part.keys, part.own(self.sizes)
             if segment.final or segment.procedure:
                 to_host = keys.values() if segment.final and request.outputs_on_host else ()
             else:
                 to_host = [own for key, own in keys.items() if key in segment.results]
-            for runner in runners:
-                values.update(runner.run(values, self.sizes, to_host, request.warm_up, request.lap))
+            for runner in part.runners:
+                values.update(runner.run(values, sizes, to_host, request.warm_up, request.lap))
             for key, own in keys.items():
                 values[key] = values[own]
 

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from cuonnx.compiler import compile_plan
+from cuonnx.compiler.plan import origins
 from cuonnx.compiler.stages import Stage
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import Array
@@ -109,7 +110,7 @@ class CompiledStage:
             rows=[product.rows for product in products if product.pads_rows],
             exact=[size for product in products for size in product.exact]
             + [product.rows for product in products if not product.pads_rows],
-            indexed=[x.size for x in plan.storage],
+            indexed=plan.indexed,
         )
         self._slots = [{(x.size, plan.storage[x].itemsize) for x in slot} for slot in plan.slots]
         self._buckets: OrderedDict[tuple[Key, Key | None], _Bucket] = OrderedDict()
@@ -186,7 +187,7 @@ class CompiledStage:
         for step, launch in zip(self.plan.launches, bucket.launches.values(), strict=True):
             launch(device.stream)
             device.synchronize()
-            lap([x.origin for x in getattr(step, "members", [step.root])], True)
+            lap(origins(step), True)
 
     def _bucket(self, rounded: Key, favourite: Key | None) -> _Bucket:
         arena, key = self._gpu.arena, (rounded, favourite)

@@ -15,6 +15,7 @@ import numpy as np
 from cuonnx.compiler import stages
 from cuonnx.compiler.repeatable import without_races
 from cuonnx.compiler.stages import Stage, Tier
+from cuonnx.compiler.symbols import renumber
 from cuonnx.errors import Fail, InvalidGraph
 from cuonnx.frontend.model import Graph
 from cuonnx.frontend.walk import Body, walk
@@ -31,6 +32,7 @@ from cuonnx.runtime.evaluated import EvaluatedStage
 _MOST_BRANCHES = 64  # from one point of a Program; the oldest is dropped
 _MOST_DROPPED = 256  # The constants of a dropped branch stay, until all is forgotten.
 _MOST_ANSWERS = 256
+_EARLY = 32  # segments, which get all of a call's sizes; later ones pick out those that they use
 _log = logging.getLogger("cuonnx")
 
 
@@ -81,7 +83,7 @@ class Engine:
         branches = tree.setdefault((outputs, call.admit(feeds), steering), [])
         while True:
             for branch in branches:
-                if branch.holds(*call.sizes):
+                if branch.holds(call.sizes):
                     break
             else:
                 return self._walk(body, branches, call, feeds, outputs)
@@ -129,7 +131,7 @@ class Engine:
         question = None
         if branch.host_inputs is not None:
             arrays = [self.to_host(call.values[key]).tobytes() for key in branch.host_inputs]
-            if (question := (call.sizes, *arrays)) in branch.answers:
+            if (question := (branch.parts[0].own(call.sizes), *arrays)) in branch.answers:
                 return branch.answers[question]
         call.run(branch)
         sizes = as_sizes(self.to_host(self.fetch(call, branch.segment.results[0])))
@@ -151,7 +153,7 @@ class Engine:
 
         def grow(segment: Segment) -> None:
             nonlocal branches
-            branch = self._prepare(segment)
+            branch = self._prepare(segment, is_late=len(call.answers) >= _EARLY)
             self._dropped += len(branches) == _MOST_BRANCHES
             branches[:] = [branch, *branches[: _MOST_BRANCHES - 1]]
             branches = self._step(call, branch)
@@ -193,14 +195,17 @@ class Engine:
     def _steering(self, values: Mapping[Any, Value]) -> tuple[bool, ...]:
         return tuple(map(self._steers, values.values()))
 
-    def _prepare(self, segment: Segment) -> Branch:
+    def _prepare(self, segment: Segment, *, is_late: bool) -> Branch:
         def part(work: Mapping[int, Tensor], best: Tier) -> Part:
-            outputs = [*work.values()]
+            outputs, symbols, count = [*work.values()], None, segment.symbol_count
+            if is_late:
+                outputs, symbols = renumber(outputs)
+                count = len(symbols)
             if self._settings.deterministic and best == Tier.COMPILED:
                 outputs = without_races(outputs)
             pieces, keys = stages.split(outputs, best)
-            runners = [self._runner(stage, segment.symbol_count) for stage in pieces]
-            return Part(runners, dict(zip(work, keys, strict=True)))
+            runners = [self._runner(stage, count) for stage in pieces]
+            return Part(runners, dict(zip(work, keys, strict=True)), symbols)
 
         if segment.fallback and self.device:
             self._report(segment.fallback, Tier.NUMPY)

@@ -2,11 +2,11 @@ import itertools
 
 import pytest
 
-from cuonnx.ir.sizes import Guards, compile_function, plain
+from cuonnx.ir.sizes import Guards, compile_function, compile_guards, plain
 
 
 def holds(guards, *sizes):
-    return compile_function(" and ".join(guards) or "True", len(sizes))(*sizes)
+    return compile_guards(guards)(sizes)
 
 
 def test_a_question_is_answered_from_the_value_and_recorded():
