@@ -108,7 +108,7 @@ def first_result(engine: str, variant: Variant, work: Path, cache: Path):
             session.run(None, variant.feeds(batch))
         figures["MiB"][batch] = _gpu_mebibytes() - before
     if engine == "cuonnx":
-        ((branch,),) = session._engine.programs.values()
+        ((branch,),) = session._runner.engine.programs.values()
         figures["launches"] = sum(len(runner.plan.launches) for runner in branch.runners)
     return figures
 
@@ -254,7 +254,7 @@ def _stream_figures(times: list[float]) -> dict:
 
 def _verdict(error: float, session) -> dict:
     """The tables show none of the figures that stand beside "wrong"."""
-    walks = {"walks": session._engine.walks} if hasattr(session, "_engine") else {}
+    walks = {"walks": session._runner.engine.walks} if hasattr(session, "_runner") else {}
     return {"error" if error < MOST_ERROR else "wrong": error} | walks
 
 

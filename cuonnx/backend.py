@@ -71,7 +71,7 @@ class Backend(base.Backend):
     ) -> BackendRep:
         """`sess_options` reaches the session. ONNX's test runner passes others, for itself."""
         if device and not cls.supports_device(device):
-            raise Fail(f"there is no device {device!r}. {providers.find_gpus()[1]}".strip())
+            raise Fail(f"there is no device {device!r}. {providers.find_gpus()[1] or ''}".strip())
         cuda = (providers.CUDA, {"device_id": device.partition(":")[2] or 0})
         chosen = [providers.CPU if device == "CPU" else cuda] if device else None
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model

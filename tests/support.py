@@ -86,7 +86,7 @@ def oracle(model, level="ORT_DISABLE_ALL"):
 
 def runners(session):
     """Every stage of every Program so far."""
-    pending, found = [session._engine.programs], []
+    pending, found = [session._runner.engine.programs], []
     while pending:
         for branch in chain.from_iterable(pending.pop(0).values()):
             found += branch.runners
@@ -106,7 +106,7 @@ def launches(session):
 
 
 def walks(session):
-    return session._engine.walks
+    return session._runner.engine.walks
 
 
 def normal(shape, dtype=np.float32, seed=0, scale=1.0):

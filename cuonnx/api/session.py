@@ -209,10 +209,6 @@ class InferenceSession:
     def enable_fallback(self) -> None:
         self._made_from = self._made_from._replace(falls_back=True)
 
-    @property
-    def _engine(self) -> Any:
-        return self._runner.engine
-
     def _start_runner(
         self,
         graph: Graph,

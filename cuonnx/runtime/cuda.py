@@ -72,9 +72,7 @@ class CudaDevice:
         with OWN_ERRORS:
             previous = runtime.getDevice()
             try:
-                runtime.setDevice(
-                    self._index
-                )  # In a new thread, it also makes the context current.
+                runtime.setDevice(self._index)  # A new thread also gets its context by this.
                 with self._stream(follow_caller) as stream, self._counting():
                     self.stream = stream.ptr
                     yield
@@ -144,10 +142,8 @@ class CudaDevice:
     def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
         with OWN_ERRORS:
-            if (
-                size
-                and runtime.pointerGetAttributes(address).type == runtime.memoryTypeUnregistered
-            ):
+            unknown = runtime.memoryTypeUnregistered
+            if size and runtime.pointerGetAttributes(address).type == unknown:
                 raise InvalidArgument(f"the address {address:#x} is not on a GPU")
             return cupy.ndarray(shape, dtype, self._pointer(address, size, None))
 

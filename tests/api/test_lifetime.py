@@ -31,7 +31,7 @@ def no_collector():
 
 def watch_memory(session):
     """A function that counts the session's blocks of GPU and pinned memory."""
-    device, blocks = session._engine.device, []
+    device, blocks = session._runner.engine.device, []
 
     def watched(allocate):
         def wrapper(size):

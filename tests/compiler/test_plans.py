@@ -73,7 +73,7 @@ def test_a_constant_that_would_balloon_is_not_stored():
     }"""
     session = open_session(model)
     assert session.run(None, {"x": np.float32([0.5])})[0] == 2e6
-    assert session._engine.gpu.weights.size + session._engine.gpu.arena.size < 100_000
+    assert session._runner.engine.gpu.weights.size + session._runner.engine.gpu.arena.size < 100_000
 
 
 def test_a_long_chain_needs_no_recursion_and_little_memory(tier):
@@ -104,7 +104,7 @@ def test_any_number_of_pieces_can_be_joined(count):
 
 def test_a_plan_and_a_segment_print_with_their_nodes():
     session = compiled("p = MatMul(x, w) y = Relu(p)", w=normal((32, 8)))
-    ((branch,),) = session._engine.programs.values()
+    ((branch,),) = session._runner.engine.programs.values()
     assert "Relu node 'y'" in str(branch.segment)
     product, kernel = str(plans(session)[0]).splitlines()
     assert product.startswith("Linear")

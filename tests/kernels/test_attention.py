@@ -167,7 +167,7 @@ def clusters(monkeypatch):
 def test_the_blocks_of_a_cluster_share_a_long_cache(kind, width, mask, clusters):
     lengths = [(1, 1030), (3, 385), (37, 520), (1, 100)]
     session = check(model(kind, mask, width), kind, [feeds(kind, *n, width) for n in lengths])
-    if session._engine.device.target.architecture == 90:
+    if session._runner.engine.device.target.architecture == 90:
         assert {1, 8} <= set(clusters)
 
 

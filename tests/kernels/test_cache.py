@@ -69,7 +69,7 @@ def test_a_tuning_choice_that_no_longer_exists_gives_the_right_result(compilatio
     monkeypatch.setattr(cache, "store", lambda key, x: store(key, b"\xff" if len(x) == 1 else x))
     open_session(MODEL).warmup({"i": np.zeros((2, 9), np.int64)})
     check(session := open_session(MODEL), 2, 9)
-    assert 255 in session._engine.gpu.tuner._choices.values()
+    assert 255 in session._runner.engine.gpu.tuner._choices.values()
 
 
 def test_a_file_in_the_folders_place_is_left_alone(compilations):

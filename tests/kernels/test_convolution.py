@@ -43,7 +43,7 @@ def force(monkeypatch, kind, way):
 
 def on_hopper():
     session = open_session("g (float[] x) => (float[] y) { y = Neg(x) }")
-    return session._engine.device.target.architecture == 90
+    return session._runner.engine.device.target.architecture == 90
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def test_every_split_with_ragged_edges(kind, tile, parts, monkeypatch):
     w, b = normal((inner, 104), dtype, 1, inner**-0.5), normal(104, dtype, 2)
     model = parse(f"g ({kind}[N,{inner}] x) => ({kind}[] y) {{ {NODES} }}", w=w, b=b)
     session, reference = open_session(model, tf32=True), open_session(model, "numpy")
-    if not few_rows.serves(dtype, session._engine.device.target):
+    if not few_rows.serves(dtype, session._runner.engine.device.target):
         pytest.skip("needs sm_90")
     monkeypatch.setattr(
         few_rows, "splits", lambda *_: [few_rows.Split(few_rows.TILES[tile], parts)]

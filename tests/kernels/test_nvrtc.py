@@ -29,7 +29,7 @@ def sources(model, feeds, architecture, monkeypatch):
     )
     monkeypatch.setattr(CpuDevice, "bind", lambda *_: lambda stream: None)
     session = open_session(model, double=True)
-    session._engine.device.target = Target(architecture, 132, tf32=True)
+    session._runner.engine.device.target = Target(architecture, 132, tf32=True)
     session.run(None, feeds)
     return found
 

@@ -44,7 +44,7 @@ def test_a_loop_has_one_program_for_all_its_turns_and_lengths(tier):
 
 def test_a_loop_on_a_counter_waits_no_more_often_for_more_turns():
     session = open_session(COUNTED)
-    device, waits = session._engine.device, []
+    device, waits = session._runner.engine.device, []
     for limit in (40, 40, 4, 40):
         with (
             mock.patch.object(device, "synchronize", wraps=device.synchronize) as synchronize,
@@ -53,7 +53,7 @@ def test_a_loop_on_a_counter_waits_no_more_often_for_more_turns():
             session.run(None, {"x": normal((40, 8)), "limit": limit})
         waits.append(synchronize.call_count + to_host.call_count)
     assert waits[2] == waits[3] <= 2
-    assert session._engine.gpu.weights.size < 1024  # The body shares the outer weights.
+    assert session._runner.engine.gpu.weights.size < 1024  # The body shares the outer weights.
 
 
 def test_a_bad_index_in_a_loop_names_its_node_and_spoils_no_later_call(tier):
@@ -128,7 +128,7 @@ def test_a_sequence_that_the_walk_knows_is_no_work_at_all():
     }""")
     session = open_session(model)
     agree(session, model, {"x": normal((3, 6))})
-    ((branch,),) = session._engine.programs.values()
+    ((branch,),) = session._runner.engine.programs.values()
     assert branch.segment.final
 
 

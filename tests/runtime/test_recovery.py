@@ -55,7 +55,7 @@ def test_the_arena_and_then_other_weights_make_room():
     for name, seed, count in [("a", 0, MIB // 16), ("b", 1, 4), ("c", 2, 4), ("a", 0, 4)]:
         (y,) = session.run([name], {"i": np.arange(count)})
         assert_close(y, normal(count, seed=seed), 0)
-        held.append(session._engine.gpu.weights.size // MIB)
+        held.append(session._runner.engine.gpu.weights.size // MIB)
     assert held == [1, 2, 1, 2]
 
 
@@ -73,20 +73,20 @@ def test_shrinkage_gives_back_a_large_arena_and_keeps_a_small_one(monkeypatch):
     kept = []
     for length in (4, 1 << 16, 4):
         assert_close(session.run(None, {"x": normal(length)}, options)[0], -normal(length), 0)
-        kept.append(session._engine.gpu.arena.size > 0)
+        kept.append(session._runner.engine.gpu.arena.size > 0)
     assert kept == [True, False, True]
 
 
 def after_some_turns(session, action):
     """Do it in another thread, once the loop is under way."""
-    follow, turns = session._engine.follow, itertools.count()
+    follow, turns = session._runner.engine.follow, itertools.count()
 
     def counting(*arguments):
         if next(turns) == 20:
             threading.Thread(target=action).start()
         return follow(*arguments)
 
-    session._engine.follow = counting
+    session._runner.engine.follow = counting
 
 
 def test_terminate_stops_an_endless_loop(tier):

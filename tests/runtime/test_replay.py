@@ -26,7 +26,7 @@ def check(session, batch, length):
 
 
 def spy(session, method):
-    device = session._engine.device
+    device = session._runner.engine.device
     setattr(device, method, watched := mock.Mock(wraps=getattr(device, method)))
     return watched
 
@@ -104,7 +104,7 @@ def test_programs_share_their_weights():
     for shape in [(3, 64), (2, 3, 64)]:
         session.run(None, {"x": normal(shape)})
     assert len(runners(session)) == 2
-    assert session._engine.gpu.weights.size == 64 * 64 * 4
+    assert session._runner.engine.gpu.weights.size == 64 * 64 * 4
 
 
 def test_large_transfers_go_in_pieces_and_each_output_stays_the_callers(monkeypatch):

@@ -59,7 +59,7 @@ def test_outputs_follow_the_feeds_onto_the_device(best):
         "g (float[N] a, float[N] b) => (float[] y, float[] z) { y = Add(a, b) z = Identity(b) }",
         best,
     )
-    device, a = session._engine.device, normal(5)
+    device, a = session._runner.engine.device, normal(5)
     results = session.run(None, {"a": device.xp.asarray(a)[::-1], "b": a})
     assert all(map(device.owns, results))
     assert_close(device.to_host(results[0]), a[::-1] + a)
@@ -76,4 +76,4 @@ def test_a_later_stage_has_its_own_weights_and_keeps_them_packed():
         session.run(None, {"x": x})[0], np.linalg.det(np.exp(x))[:, None] * codes / 2, 1e-4
     )
     assert [len(plan.inputs) for plan in plans(session)] == [1, 1]
-    assert session._engine.gpu.weights.size == codes.nbytes
+    assert session._runner.engine.gpu.weights.size == codes.nbytes

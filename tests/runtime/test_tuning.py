@@ -42,7 +42,9 @@ def _empty_cache(tmp_path, monkeypatch):
 def test_a_new_size_needs_no_walk_no_compiler_and_no_library():
     session = open_session(block())
     check(session, (1, 64, 4, 6))
-    with mock.patch.multiple(session._engine.device, load=None, convolution=None, matmul=None):
+    with mock.patch.multiple(
+        session._runner.engine.device, load=None, convolution=None, matmul=None
+    ):
         for shape in [(1, 64, 9, 7), (3, 64, 30, 25), (2, 64, 1, 5)]:
             check(session, shape)
     assert walks(session) == 1
@@ -50,7 +52,7 @@ def test_a_new_size_needs_no_walk_no_compiler_and_no_library():
 
 def each_rival(session, feeds, monkeypatch):
     """Makes the session use each in turn, and then one too many, as a stale cache may ask for."""
-    tuner, counts = session._engine.gpu.tuner, []
+    tuner, counts = session._runner.engine.gpu.tuner, []
     monkeypatch.setattr(tuner, "tune", lambda ways, _: counts.extend(n() for n in ways.values()))
     session.warmup(feeds)
     for rank in range(max(counts) + 1):
@@ -98,7 +100,7 @@ def test_the_libraries_keep_float32_exact_and_follow_odd_layers(nodes, shape, we
 
 def test_the_libraries_are_offered_the_whole_epilogue():
     session = open_session(block())
-    device = session._engine.device
+    device = session._runner.engine.device
     with mock.patch.multiple(
         device, convolution=mock.Mock(return_value=None), matmul=mock.Mock(wraps=device.matmul)
     ):
