@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from cuonnx.frontend.model import text
 from cuonnx.ops import registry
 
 INTEGERS = [*range(-3, 10), 0, 1, -1, 16, 65, 2**31, 2**40, -(2**40), 2**63 - 1, -(2**63)]
@@ -43,8 +44,8 @@ def any_field(model, feeds, random):
     elif field.message_type or random.random() < 0.2:
         message.ClearField(field.name)
     elif isinstance(value, str):  # Only the parser lets in what is not UTF-8.
-        text = random.choice([b"", b"\xff\xfe", b"x", b"y"])
-        message.MergeFromString(_varint(field.number << 3 | 2) + _varint(len(text)) + text)
+        raw = random.choice([b"", b"\xff\xfe", b"x", b"y"])
+        message.MergeFromString(_varint(field.number << 3 | 2) + _varint(len(raw)) + raw)
     elif isinstance(value, bytes):
         setattr(message, field.name, random.choice([value[:-1], value * 2, value[::-1]]))
     elif field.enum_type:
@@ -141,7 +142,7 @@ def initializer(model, feeds, random):
     tensors = [m for m in _messages(model) if isinstance(m, onnx.TensorProto)]
     if tensors:
         tensor = random.choice(tensors)
-        name = tensor.name
+        name = text(tensor.name)
         tensor.CopyFrom(_tensor(random))
         tensor.name = name
     elif feeds:
@@ -219,7 +220,7 @@ def _arrays(feeds):
 
 def _cast(x, dtype):
     if dtype.hasobject:
-        return x.astype(str).astype(object) if x.dtype.kind != "V" else np.full(x.shape, "", object)
+        return np.vectorize(str, [object])(x)
     if x.dtype.hasobject:
         return np.ones(x.shape, dtype)
     with np.errstate(all="ignore"):
