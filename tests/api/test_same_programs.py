@@ -189,11 +189,20 @@ def test_a_profile_that_cannot_be_written_is_kept(tmp_path):
     assert json.loads(Path(session.end_profiling()).read_text())
 
 
+def test_cleared_inputs_are_missing(tier):
+    session = open_session(MODEL, tier)
+    binding = bound(session, "y")
+    binding.clear_binding_inputs()
+    with pytest.raises(cuonnx.InvalidArgument, match="ids"):
+        session.run_with_iobinding(binding)
+
+
 def test_types_are_translated_both_ways():
     from cuonnx.transformers.io_binding_helper import TypeHelper
 
     session = open_session(MODEL, "numpy")
     assert TypeHelper.get_input_type(session, "ids") == "tensor(int64)"
+    assert TypeHelper.get_output_type(session, "y") == "tensor(float)"
     assert TypeHelper.get_io_numpy_type_map(session)["picked"] is np.float32
     assert TypeHelper.torch_type_to_numpy_type("torch.float16") is np.float16
     with pytest.raises(ValueError, match="not the type of a tensor"):
