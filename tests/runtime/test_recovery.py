@@ -2,6 +2,7 @@
 
 import _thread
 import itertools
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -97,7 +98,10 @@ def test_terminate_stops_an_endless_loop(tier):
     assert_close(session.run(None, {"x": X, "turns": 3})[0], -X, 0)
 
 
-def test_ctrl_c_stops_an_endless_loop(tier):
+def test_ctrl_c_stops_an_endless_loop(tier, request):
+    # A job that a shell has started in the background ignores the signal.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     session = open_session(ENDLESS, tier)
     after_some_turns(session, _thread.interrupt_main)
     with pytest.raises(KeyboardInterrupt):
