@@ -67,7 +67,7 @@ def some_gpu(*, double=False):
 
     def open_double(options):
         limit = int(options.get("gpu_mem_limit", NO_LIMIT))
-        return CpuDevice(tf32=options["use_tf32"] == "1", limit=limit)
+        return CpuDevice(tf32=providers.allows_tf32(options), limit=limit)
 
     return mock.patch.multiple(providers, find_gpus=lambda: (1, None), open_device=open_double)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -68,12 +69,17 @@ def check_gpu(index: int) -> None:
         raise InvalidArgument(f"device_id is {index}, but there are {count} GPUs")
 
 
+def allows_tf32(options: Mapping[str, str]) -> bool:
+    """NVIDIA's libraries obey this variable, so our own kernels must too."""
+    return options["use_tf32"] == "1" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
 def open_device(options: Mapping[str, str]) -> Device:
     from cuonnx.runtime.cuda import CudaDevice
 
     return CudaDevice(
         int(options["device_id"]),
-        tf32=options["use_tf32"] == "1",
+        tf32=allows_tf32(options),
         limit=int(options.get("gpu_mem_limit", NO_LIMIT)),
         stream=int(options.get("user_compute_stream", 0)),
     )

@@ -33,9 +33,11 @@ def watch_memory(session):
     """A function that counts the session's blocks of GPU and pinned memory."""
     device, blocks = session._runner.engine.device, []
 
-    def watched(allocate):
+    def watched(method):
+        allocate = weakref.WeakMethod(method)  # A cycle would keep the device's own blocks alive.
+
         def wrapper(size):
-            blocks.append(weakref.ref(block := allocate(size)))
+            blocks.append(weakref.ref(block := allocate()(size)))
             return block
 
         return wrapper

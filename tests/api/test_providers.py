@@ -7,7 +7,7 @@ import cuonnx
 from cuonnx.api import providers
 from cuonnx.api.providers import CPU, CUDA, TENSORRT
 from tests.api.test_session import BYTES, FEEDS, MODEL
-from tests.support import open_session, runners
+from tests.support import assert_close, normal, open_session, parse, runners
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -127,3 +127,10 @@ def test_hints_are_silent_and_unknown_options_warn():
     with pytest.raises(RuntimeError, match="no entry 'other'"):
         options.get_session_config_entry("other")
     assert cuonnx.InferenceSession(BYTES, options).run(None, FEEDS, run_options)[1].tolist() == [-4]
+
+
+def test_nvidias_variable_turns_tf32_off_in_our_kernels_too(monkeypatch):
+    model, w = "g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", normal((64, 64), seed=1)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    session, x = open_session(parse(model, w=w), tf32=True), normal((5, 64))
+    assert_close(session.run(None, {"x": x})[0], x @ w)

@@ -15,12 +15,13 @@ from tests.support import HAS_GPU
 from tests.test_published import WORK
 
 pytestmark = pytest.mark.download
-# Where there is a GPU, the clients get its default, TF32. A bar of 1e-4 is for float32.
-MOST_ERROR = 1e-2 if HAS_GPU else 1e-4
+MOST_ERROR = 1e-4
 
 
 @pytest.fixture
-def answers(tmp_path):
+def answers(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # The CPU, which is the reference, has no TF32.
+
     def run(job, *launcher):
         script, output = Path(__file__).with_name("jobs.py"), tmp_path / "answer.json"
         subprocess.run([sys.executable, *launcher, script, job, WORK, output], check=True)
