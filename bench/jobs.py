@@ -57,8 +57,8 @@ def cuonnx_fixed(variant: Variant, work: Path):
         feeds = variant.feeds(batch)
         session.warmup(feeds)
         figures[batch] = {
-            "run": _measure(engines.plain_run(session, feeds), variant, batch, work),
-            "gpu": _measure(engines.cuonnx_on_gpu(session, feeds), variant, batch, work),
+            "run": measure(engines.plain_run(session, feeds), variant, batch, work),
+            "gpu": measure(engines.cuonnx_on_gpu(session, feeds), variant, batch, work),
         }
     return figures
 
@@ -78,8 +78,8 @@ def onnxruntime_fixed(variant: Variant, work: Path):
     yield
     figures = {}
     for batch in BATCHES:
-        run = _measure(engines.plain_run(session, variant.feeds(batch)), variant, batch, work)
-        options = [_measure(call, variant, batch, work) for call in tuned[batch]]
+        run = measure(engines.plain_run(session, variant.feeds(batch)), variant, batch, work)
+        options = [measure(call, variant, batch, work) for call in tuned[batch]]
         figures[batch] = {"run": run, "gpu": min(options, key=lambda f: f.get("ms", np.inf))}
     return figures
 
@@ -89,7 +89,7 @@ def torch_fixed(variant: Variant, batch: int, work: Path):
     for _ in range(3):
         call[0]()
     yield
-    return _measure(call, variant, batch, work)
+    return measure(call, variant, batch, work)
 
 
 def first_result(engine: str, variant: Variant, work: Path, cache: Path):
@@ -258,7 +258,7 @@ def _verdict(error: float, session) -> dict:
     return {"error" if error < MOST_ERROR else "wrong": error} | walks
 
 
-def _measure(call: engines.Call, variant: Variant, batch: int, work: Path) -> dict:
+def measure(call: engines.Call, variant: Variant, batch: int, work: Path) -> dict:
     """A wrong result is not timed."""
     run, to_numpy = call
     for _ in range(3):

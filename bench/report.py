@@ -95,31 +95,31 @@ def tables(results: dict) -> str:
     sections = [
         f"Measured on {results['date']}, on one {results['card']}, with {versions}.",
         "### Fixed shapes\n\nMedian milliseconds. The last four columns keep the data on the GPU.",
-        _table(
+        table(
             "Model|Type|Batch|cuonnx `run`|onnxruntime `run`|Gain|"
             "cuonnx|onnxruntime tuned|torch.compile|Gain on the best",
             fixed,
         ),
         "### Streams of changing shapes",
-        _table("Stream|Engine|Total s|Median ms|99th percentile ms", streams),
+        table("Stream|Engine|Total s|Median ms|99th percentile ms", streams),
         f"### Decoding\n\nGenerations of {decoders.STEPS} tokens in one session.",
-        _table(
+        table(
             "Model|Second, ms a token|onnxruntime|Gain|"
             "Third, ms a token|onnxruntime|First, total s|onnxruntime",
             decoding,
         ),
         "### Launches, first result and GPU memory",
-        _table(
+        table(
             "File|Launches|Cold s|Warm s|onnxruntime s|"
             "MiB, batch 1|onnxruntime|MiB, batch 32|onnxruntime",
             starts,
         ),
         "### Published weights: relative error against onnxruntime",
-        _table("|".join(["Model", *tiers, "Same classes"]), published),
+        table("|".join(["Model", *tiers, "Same classes"]), published),
         "### MiniLM: least cosine with onnxruntime",
-        _table("|".join(tiers), [cosines]),
+        table("|".join(tiers), [cosines]),
         "### MiniLM on the CPU, batch 8 by 128",
-        _table("Cores|NumPy tier ms|onnxruntime ms", [cpu]),
+        table("Cores|NumPy tier ms|onnxruntime ms", [cpu]),
     ]
     return "\n" + "\n\n".join(sections) + "\n\n"
 
@@ -128,7 +128,7 @@ def _ratio(theirs: float | str, ours: float | str) -> str:
     return "" if isinstance(theirs, str) or isinstance(ours, str) else f"**{theirs / ours:.2f}x**"
 
 
-def _table(header: str, rows: list[list]) -> str:
+def table(header: str, rows: list[list]) -> str:
     titles = header.split("|")
     cells = [
         [

@@ -1,7 +1,12 @@
 """An ONNX inference engine on CuPy, with the interface of onnxruntime."""
 
 from cuonnx import backend, capi
+from cuonnx import ray as ray  # Not in __all__, where it would hide the real one.
 from cuonnx.api.binding import IOBinding
+from cuonnx.api.custom import register_op
+from cuonnx.api.device import Device
+from cuonnx.api.launch import Launch
+from cuonnx.api.nodes import run_node, try_run_cuda
 from cuonnx.api.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -42,6 +47,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CompilationError",
     "CudaError",
+    "Device",
     "DriverTooOld",
     "Error",
     "ExecutionMode",
@@ -53,6 +59,7 @@ __all__ = [
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
+    "Launch",
     "LibraryError",
     "MissingLibrary",
     "ModelMetadata",
@@ -72,6 +79,9 @@ __all__ = [
     "get_device",
     "patch_onnxruntime",
     "preload_dlls",
+    "register_op",
+    "run_node",
     "set_default_logger_severity",
     "set_seed",
+    "try_run_cuda",
 ]

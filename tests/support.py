@@ -52,7 +52,7 @@ def open_session(model, tier="compiled", *, tf32=False, options=None, double=Fal
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     options = options or cuonnx.SessionOptions()
     if tier == "numpy":
-        return cuonnx.InferenceSession(source, options, [providers.CPU])
+        return cuonnx.InferenceSession(source, options, [(providers.CPU, cuda_options)])
     if tier == "cupy":
         options.graph_optimization_level = cuonnx.GraphOptimizationLevel.ORT_DISABLE_ALL
     arguments = (source, options, [(providers.CUDA, {"use_tf32": tf32, **cuda_options})])

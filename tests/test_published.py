@@ -54,6 +54,19 @@ def test_minilm_embeds_as_onnxruntime_does(both):
 
 
 @pytest.mark.small
+@pytest.mark.parametrize("tier", ["numpy", pytest.param("compiled", marks=needs_gpu)])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_minilm_keeps_each_tokens_direction_in_half_precision(tier, precision):
+    folder = minilm.fetch(WORK / "minilm")
+    path, feeds = folder / "model.onnx", minilm.sentences(folder)
+    sessions = open_session(path, tier, precision=precision), oracle(path)
+    a, b = (session.run(None, feeds)[0].astype("f8") for session in sessions)
+    cosines = (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
+    print(f"{tier} {precision}: {cosines.min():.6f}")
+    assert cosines.min() > 0.999
+
+
+@pytest.mark.small
 def test_quantised_minilm_gives_vectors_of_the_same_direction(both):
     """One value that rounds the other way changes all later layers, so elements do not compare."""
     folder = minilm.fetch(WORK / "minilm", ["onnx/model_quantized.onnx"])

@@ -17,13 +17,15 @@ from cuonnx.ir.dtypes import BOOL, INTEGERS, STRING, Array
 from cuonnx.ir.values import Value
 from cuonnx.runtime.device import Device
 
+_MOST_LISTED = 20
+
 
 class Feeds:
     def __init__(self, graph: Graph, device: Device | None) -> None:
         self._inputs = {declared.name: declared for declared in graph.inputs}
         self._optional = {d.name: None for d in graph.inputs if d.is_optional}
         self._required = self._inputs.keys() - graph.initializers.keys() - self._optional.keys()
-        self._device = device
+        self._graph, self._device = graph, device
         self.names = self._inputs.keys()
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Value]:
@@ -45,6 +47,18 @@ class Feeds:
             for name, declared in self._inputs.items()
             if name in given
         }
+
+    def overrides(self, given: Mapping[str, Any]) -> dict[str, Value]:
+        """Values for any tensors. Only inputs and initializers have a known type before a walk."""
+        if not isinstance(given, Mapping):
+            raise InvalidArgument(f"override must be a dict, not {type(given).__name__}")
+        check_names("tensor", given, self._graph.own_values)
+        values = {}
+        for name in sorted(given):
+            dtype = getattr(self._graph.initializers.get(name), "dtype", None)
+            declared = self._inputs.get(name) or Declaration(name, "an initializer", dtype, None)
+            values[name] = self._value(declared, given[name])
+        return values
 
     def any_on_gpu(self, feeds: Mapping[str, Value]) -> bool:
         if device := self._device:
@@ -85,7 +99,7 @@ class Feeds:
             return arrays.native(value)
         try:
             if not (hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")):
-                return _from_numbers(value, declared)
+                return from_numbers(value, declared)
             array = arrays.adopt(value)
         except (ValueError, TypeError, OverflowError, InvalidArgument) as error:
             raise InvalidArgument(f"input {declared.name!r} cannot be read: {error}") from None
@@ -96,8 +110,13 @@ def check_names(kind: str, names: Collection[str], known: Collection[str]) -> No
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(str(name), known, 1)
-            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {list(known)}"
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {_some(known)}"
             raise InvalidArgument(f"the model has no {kind} {name!r}; {advice}")
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return f"{sorted(names)[:_MOST_LISTED]}{more}"
 
 
 def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:
@@ -109,7 +128,7 @@ def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> boo
     return True
 
 
-def _from_numbers(value: Any, declared: Declaration) -> Array:
+def from_numbers(value: Any, declared: Declaration) -> Array:
     """Nested lists take the declared type, unless that would change a value."""
     array, dtype = np.asarray(value), declared.dtype
     if dtype is None or array.dtype == dtype:

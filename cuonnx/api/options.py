@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from cuonnx.errors import InvalidArgument, MissingEntry
 
-_NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
 # The first of each acts. The others are hints.
 _SESSION_ENTRIES = (
-    _NO_CPU_FALLBACK,
+    NO_CPU_FALLBACK,
     "session.disable_prepacking",
     "session.dynamic_block_base",
     "session.inter_op.allow_spinning",
@@ -103,7 +103,7 @@ class SessionOptions(_Options):
 
     @property
     def _allows_cpu(self) -> bool:
-        return self._entries.get(_NO_CPU_FALLBACK) != "1"
+        return self._entries.get(NO_CPU_FALLBACK) != "1"
 
 
 @dataclass(kw_only=True)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cuonnx.errors import CudaError, Error, InvalidArgument
+from cuonnx.ir.dtypes import BFLOAT16, FLOAT16
 from cuonnx.runtime.budget import NO_LIMIT
 from cuonnx.runtime.device import Device
 from cuonnx.runtime.failures import explained
@@ -23,6 +26,7 @@ Choice: TypeAlias = dict[str, dict[str, str]]  # providers, best first, with the
 
 DEFAULTS = {CUDA: {"device_id": "0", "use_tf32": "1", "enable_cuda_graph": "1"}, CPU: {}}
 _SWITCHES = {"0": "0", "false": "0", "1": "1", "true": "1"}
+HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _NUMBERS = {"device_id", "gpu_mem_limit", "user_compute_stream"}
 _HINTS = {
     "arena_extend_strategy",
@@ -147,8 +151,23 @@ def _complete(provider: str, given: Options) -> dict[str, str]:
             if not str(value).isdecimal():
                 raise InvalidArgument(f"{key} must be a whole number, not {value!r}")
             options[key] = str(value)
+        elif key == "precision":
+            if value not in ("fp32", *HALF_TYPES):
+                raise InvalidArgument(f"precision must be 'fp32', 'fp16' or 'bf16', not {value!r}")
+            options[key] = value
+        elif key == "keep_fp32":
+            options[key] = json.dumps(_names(value))
         elif key in _HINTS:
             options[key] = str(value)
         else:
             warnings.warn(f"cuonnx ignores the {provider} option {key!r}", stacklevel=_CALLER + 1)
     return options
+
+
+def _names(value: Any) -> list[str]:
+    """A list, or one in JSON, which is how `get_provider_options` gives it back."""
+    with contextlib.suppress(TypeError, ValueError):
+        names = json.loads(value) if isinstance(value, str) else list(value)
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return names
+    raise InvalidArgument(f"keep_fp32 must be a list of the names of nodes, not {value!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 from cuonnx.api import arrays, process, providers
 from cuonnx.api.feeds import Feeds, check_names
 from cuonnx.api.options import SHRINKAGE, GraphOptimizationLevel, RunOptions, SessionOptions
-from cuonnx.api.profile import Profile
+from cuonnx.api.trace import Trace
 from cuonnx.api.values import OrtValue
+from cuonnx.compiler.precision import Precision
 from cuonnx.errors import InvalidArgument
 from cuonnx.frontend.model import Graph
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.values import Value
-from cuonnx.runtime.call import Request
+from cuonnx.runtime.call import Observer, Request
 from cuonnx.runtime.engine import Engine, Settings
 from cuonnx.runtime.executor import Executor
 
@@ -26,9 +28,10 @@ class Runner:
         graph: Graph,
         options: SessionOptions,
         chosen: providers.Choice,
-        profile: Profile | None,
+        trace: Trace | None = None,
+        seed: int | None = None,
     ) -> None:
-        self.graph, self.providers, self.profile = graph, chosen, profile
+        self.graph, self.providers, self.trace = graph, chosen, trace
         cuda = chosen.get(providers.CUDA)
         device = providers.open_device(cuda) if cuda else None
         level = int(options.graph_optimization_level)
@@ -37,7 +40,8 @@ class Runner:
             captures=bool(cuda and cuda["enable_cuda_graph"] == "1"),
             deterministic=options.use_deterministic_compute,
             falls_back_to_cpu=options._allows_cpu,
-            seed=process.seed,
+            seed=process.seed if seed is None else seed,
+            precision=_precision(graph, next(iter(chosen.values()))),
         )
         self.feeds = Feeds(graph, device)
         self.engine = Engine(graph, device, settings)
@@ -53,19 +57,25 @@ class Runner:
         *,
         outputs_on_host: bool | None = None,
         warm_up: bool = False,
+        traced: bool = True,
+        override: Mapping[str, Any] | None = None,
+        observer: Observer | None = None,
     ) -> list[Value]:
         """Unless told, it leaves the outputs on the GPU if it is given an array there."""
         if options is not None and not isinstance(options, RunOptions):
             raise InvalidArgument(f"run_options must be cuonnx.RunOptions, not {type(options)}")
-        feeds, profile = self.feeds(given), None if warm_up else self.profile
+        feeds, trace = self.feeds(given), self.trace if traced else None
+        if override is not None:
+            feeds |= self.feeds.overrides(override)
         on_gpu = self.feeds.any_on_gpu(feeds)
         if outputs_on_host is None:  # Programs that feed OrtValues expect NumPy arrays.
             outputs_on_host = not on_gpu or OrtValue in map(type, given.values())
-        lap, start = (profile.lap, profile.now()) if profile else (None, 0)
-        request = Request(on_gpu or not outputs_on_host, outputs_on_host, warm_up, options, lap)
+        lap, start = (trace.lap, trace.now()) if trace else (None, 0)
+        on_gpu = on_gpu or not outputs_on_host
+        request = Request(on_gpu, outputs_on_host, warm_up, options, lap, observer)
         results = self.executor.run(feeds, self.outputs(names), request)
-        if profile:
-            profile.add("model_run", start)
+        if trace:
+            trace.add("model_run", start)
         if options and "gpu" in options._entries.get(SHRINKAGE, ""):
             self.executor.shrink()
         return results
@@ -75,7 +85,7 @@ class Runner:
             return self.graph.output_names
         if isinstance(names, str):
             raise InvalidArgument(f"output_names must be a list, such as [{names!r}]")
-        check_names("output", names, self.graph.output_names)
+        check_names("output", names, self.graph.own_values)
         return tuple(names)
 
     def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
@@ -92,3 +102,11 @@ class Runner:
     def wait_for_gpu(self) -> None:
         if self.engine.device:
             self.engine.device.wait_for_all_streams()
+
+
+def _precision(graph: Graph, options: Mapping[str, str]) -> Precision | None:
+    if exempt := json.loads(options.get("keep_fp32", "[]")):
+        nodes = {node.label.name for inner in graph.with_subgraphs() for node in inner.nodes}
+        check_names("node", exempt, nodes)
+    dtype = providers.HALF_TYPES.get(options.get("precision", ""))
+    return None if dtype is None else Precision(dtype, frozenset(exempt))

@@ -10,17 +10,25 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from cuonnx import views
 from cuonnx.api import setup
 from cuonnx.api.binding import IOBinding
+from cuonnx.api.comparing import compare
 from cuonnx.api.options import RunOptions, SessionOptions
-from cuonnx.api.profile import Profile
 from cuonnx.api.providers import Choice, Options, Providers, choose, understood
 from cuonnx.api.runner import Runner
+from cuonnx.api.summary import summary
+from cuonnx.api.trace import Trace
 from cuonnx.api.values import OrtValue
 from cuonnx.errors import Error, InvalidArgument
 from cuonnx.frontend.load import load
 from cuonnx.frontend.model import Declaration, Graph, ModelMetadata
+from cuonnx.insight.compare import Comparison
+from cuonnx.insight.explain import Explanation, explain
+from cuonnx.insight.profile import Profile, profile
 from cuonnx.ir.dtypes import Array
+from cuonnx.runtime.call import Observer
+from cuonnx.views.parts import View
 
 # Programs subclass sessions, so they have few attributes. The first three are onnxruntime's.
 _OWN = (
@@ -68,7 +76,7 @@ class InferenceSession:
                 f"sess_options must be cuonnx.SessionOptions, not {type(sess_options)}"
             )
         options = copy.deepcopy(sess_options or SessionOptions())
-        profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
+        trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         graph, self._model_metadata = load(source)
         graph = replace(
@@ -79,9 +87,9 @@ class InferenceSession:
         self._model_path = source if isinstance(source, str) else None
         source = os.path.join(os.getcwd(), source) if isinstance(source, str) else source
         self._made_from = setup.Setup(source, options, {}, bool(enable_fallback))
-        self._start_runner(graph, providers, provider_options, profile)
-        if profile:
-            profile.add("session_initialization", 0)
+        self._start_runner(graph, providers, provider_options, trace)
+        if trace:
+            trace.add("session_initialization", 0)
 
     # Running
 
@@ -90,12 +98,15 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
+        *,
+        override: Mapping[str, Any] | None = None,
     ) -> list[Array]:
-        """The named outputs, or all of them, as new arrays.
+        """The named tensors, or all the outputs, as new arrays.
 
-        They are CuPy arrays if any feed is a GPU array, and NumPy arrays otherwise.
+        They are CuPy arrays if any feed is a GPU array, and NumPy arrays otherwise. `override`
+        gives values that take the place of any of the graph's tensors in this call.
         """
-        return self._runner.run(output_names, input_feed, run_options)
+        return self._runner.run(output_names, input_feed, run_options, override=override)
 
     def run_async(
         self,
@@ -148,12 +159,12 @@ class InferenceSession:
         self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None
     ) -> None:
         """Compile, tune and capture now for feeds of these sizes, instead of as calls earn it."""
-        self._runner.run(output_names, input_feed, None, warm_up=True)
+        self._runner.run(output_names, input_feed, None, warm_up=True, traced=False)
 
     def end_profiling(self) -> str:
         """Write the profile and give the name of its file, or "" if none is being made."""
-        name = self._runner.profile.end() if self._runner.profile else ""
-        self._runner.profile = None
+        name = self._runner.trace.end() if self._runner.trace else ""
+        self._runner.trace = None
         return name
 
     def close(self) -> None:
@@ -165,6 +176,42 @@ class InferenceSession:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    # Looking inside
+
+    def explain(
+        self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None
+    ) -> Explanation:
+        """Run a call, and tell its launches, their nodes and CUDA, its guards and its arena."""
+        runner = self._runner
+        return explain(runner.graph, runner.engine, self._observed(output_names, input_feed))
+
+    def profile(
+        self, input_feed: Mapping[str, Any], output_names: Sequence[str] | None = None
+    ) -> Profile:
+        """Run a call many times, and tell the time of each launch and node."""
+        return profile(self._runner.engine, self._observed(output_names, input_feed))
+
+    def compare(
+        self, input_feed: Mapping[str, Any], reference: str = "numpy", *, tolerance: float = 1e-2
+    ) -> Comparison:
+        """The error at each tensor against "numpy" or "onnxruntime", and where trouble begins."""
+        return compare(self._runner, self._made_from, input_feed, reference, tolerance)
+
+    def _observed(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any]
+    ) -> Callable[[Observer | None], object]:
+        runner = self._runner
+        return lambda observer: runner.run(names, feeds, None, traced=False, observer=observer)
+
+    def __repr__(self) -> str:
+        return views.text.render(self._card())
+
+    def _repr_html_(self) -> str:
+        return views.html.render(self._card())
+
+    def _card(self) -> View:
+        return summary(self._runner, self._model_path, self._model_metadata)
 
     # The model
 
@@ -199,7 +246,7 @@ class InferenceSession:
         """Move the session. If that fails, it stays as it was."""
         previous = self._runner
         previous.executor.check_open()
-        self._start_runner(previous.graph, providers, provider_options, previous.profile)
+        self._start_runner(previous.graph, providers, provider_options, previous.trace)
         previous.executor.close()
 
     def disable_fallback(self) -> None:
@@ -214,12 +261,12 @@ class InferenceSession:
         graph: Graph,
         providers: Providers | None,
         provider_options: Sequence[Options] | None,
-        profile: Profile | None,
+        trace: Trace | None,
     ) -> None:
         options = self._made_from.options
         wanted = self._preferred(understood(providers, provider_options))
         chosen = choose(wanted, may_fall_back=self._made_from.falls_back and options._allows_cpu)
-        self._runner = Runner(graph, options, chosen, profile)
+        self._runner = Runner(graph, options, chosen, trace)
         self._made_from = self._made_from._replace(wanted=wanted)
         self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
 

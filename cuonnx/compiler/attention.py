@@ -13,6 +13,7 @@ from cuonnx.ir.dtypes import FLOAT32, FLOATS, HALVES, INT64
 from cuonnx.ir.expr import Dim, Shape
 from cuonnx.ir.graph import Uses
 from cuonnx.ir.indexing import Index, base_index, broadcast_index, coordinates
+from cuonnx.ir.origins import joint
 from cuonnx.ir.tensor import Tensor, put
 
 _MOST_STEPS = 12
@@ -75,7 +76,9 @@ def _as_one_call(x: Tensor, uses: Uses) -> Tensor | None:
     batch, heads, queries, _ = operands[0].shape
     operands[1:3] = map(_unrepeated, operands[1:3])
     op = Attention(scores.scale * q_scale * k_scale, scores.cap, tuple(scores.steps), zeroes_nan)
-    result = Tensor(op, operands, (batch, queries, heads, v.shape[-1]), x.dtype)
+    factors = [y.base for y in scores.product.args if scaled(y.base)]
+    origin = joint([*factors, *scores.inner, *reversed(inner), x])
+    result = Tensor(op, operands, (batch, queries, heads, v.shape[-1]), x.dtype, origin)
     return result.permute([0, 2, 1, 3]).reshaped(x.shape)
 
 

@@ -16,6 +16,7 @@ from cuonnx.ir.evaluator import Constants
 from cuonnx.ir.expr import Dim, content, hint, nonnegative, product
 from cuonnx.ir.functions import pad, unfold
 from cuonnx.ir.graph import Uses
+from cuonnx.ir.origins import joint
 from cuonnx.ir.scalars import REDUCTIONS
 from cuonnx.ir.sliding import Conv, Pool, Window
 from cuonnx.ir.tensor import Tensor, apply, put
@@ -47,7 +48,7 @@ def fold(x: Tensor, uses: Uses) -> Tensor | None:
             weights = apply(function, weights, channels.unsqueeze(range(1, weights.rank)))
         else:
             continue
-        return Tensor(y.op, [image, weights, *bias], y.shape, y.dtype, y.origin)
+        return Tensor(y.op, [image, weights, *bias], y.shape, y.dtype, joint([y, x]))
     return None
 
 
@@ -109,7 +110,8 @@ def _with_padding(x: Tensor, op: Conv) -> Tensor | None:
         return None
     pairs = zip(op.windows, starts[1:], strict=False)
     windows = tuple(window._replace(start=window.start + start) for window, start in pairs)
-    return Tensor(replace(op, windows=windows), [image, *x.args[1:]], x.shape, x.dtype)
+    origin = joint([padded, x])
+    return Tensor(replace(op, windows=windows), [image, *x.args[1:]], x.shape, x.dtype, origin)
 
 
 def _is_tame(factors: Tensor) -> bool:

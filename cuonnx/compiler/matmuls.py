@@ -20,6 +20,7 @@ from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS
 from cuonnx.ir.expr import ceil_divide
 from cuonnx.ir.functions import concat, pad
 from cuonnx.ir.graph import Uses
+from cuonnx.ir.origins import joint
 from cuonnx.ir.quantized import IntegerMatMul
 from cuonnx.ir.tensor import Tensor, full
 
@@ -59,8 +60,9 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
             return (source, source.op) if is_private({y, source, *inner}, x, uses) else None
         return None
 
-    def rebuilt(old: Tensor, op: Linear, *bias: Tensor) -> Tensor:
-        return Tensor(op, [*old.args, *bias], old.shape, old.dtype, old.origin).reshaped(x.shape)
+    def rebuilt(old: Tensor, op: Linear, *bias: Tensor, inner: Sequence[Tensor] = ()) -> Tensor:
+        origin = joint([old, *inner, x])
+        return Tensor(op, [*old.args, *bias], old.shape, old.dtype, origin).reshaped(x.shape)
 
     if (pair := scaled(x)) and (found := product_behind(pair[0])) and len(found[0].args) == 2:
         return rebuilt(found[0], Linear(found[1].alpha * pair[1]))
@@ -72,7 +74,7 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
     # The library's tanh is an approximation, as coarse as the product itself.
     gelu = target.is_coarse(x.dtype) and _tanh_gelu_input(x)
     if gelu and (found := product_behind(*gelu)) and found[0].rank == 2:
-        return rebuilt(found[0], replace(found[1], gelu=True))
+        return rebuilt(found[0], replace(found[1], gelu=True), inner=gelu[1])
     return None
 
 
@@ -102,7 +104,7 @@ def _merged(a: Tensor, family: Sequence[Tensor]) -> list[Tensor]:
     if any(len(x.args) == 3 for x in family):
         biases = [x.args[2] if len(x.args) == 3 else full(x.shape[1:], 0, x.dtype) for x in family]
         args.append(concat(biases, 0))
-    whole = Tensor(family[0].op, args, (a.shape[0], sum(widths)), family[0].dtype)
+    whole = Tensor(family[0].op, args, (a.shape[0], sum(widths)), family[0].dtype, joint(family))
     ends = accumulate(widths)
     return [whole.slice(1, end - width, width) for end, width in zip(ends, widths, strict=True)]
 

@@ -8,10 +8,11 @@ from typing import TypeAlias
 
 from cuonnx.compiler import memory
 from cuonnx.compiler.fusion import Fusion, fuse, stands_alone
-from cuonnx.ir import graph
+from cuonnx.ir import graph, origins
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import Dim, divided
+from cuonnx.ir.origins import Label
 from cuonnx.ir.tensor import Tensor
 
 
@@ -32,10 +33,20 @@ class CallLaunch:
 Launch: TypeAlias = Fusion | CallLaunch
 
 
-def origins(launch: Launch) -> list[str]:
-    """The nodes whose work it does, first to last."""
-    members = launch.members if isinstance(launch, Fusion) else [launch.root]
-    return [*dict.fromkeys(x.origin for x in reversed(members))]
+def tensors_of(launch: Launch) -> list[Tensor]:
+    """Those that it computes, first to last."""
+    return [*reversed(launch.members)] if isinstance(launch, Fusion) else [launch.root]
+
+
+def call_of(launch: Launch) -> Tensor | None:
+    return launch.anchor if isinstance(launch, Fusion) else launch.root
+
+
+def nodes_of(launch: Launch) -> list[Label]:
+    """Those whose work it does. Those of its Call, if it has one, come first."""
+    tensors, call = tensors_of(launch), call_of(launch)
+    working = [x for x in tensors if not isinstance(x.op, p.View)]
+    return [*dict.fromkeys(origins.leads([call] if call else []) + origins.nodes(working))]
 
 
 @dataclass(frozen=True)
@@ -56,9 +67,8 @@ class Plan:
     def __str__(self) -> str:
         lines = []
         for launch in self.launches:
-            call = launch.anchor if isinstance(launch, Fusion) else launch.root
-            kind = call.op if call else "Kernel"
-            lines.append(f"{kind} -> {launch.writes}  # {', '.join(origins(launch))}")
+            kind = call.op if (call := call_of(launch)) else "Kernel"
+            lines.append(f"{kind} -> {launch.writes}  # {', '.join(nodes_of(launch))}")
         return "\n".join(lines)
 
 

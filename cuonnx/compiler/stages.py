@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
+from cuonnx.ir.custom import CustomKernel
 from cuonnx.ir.dtypes import ON_GPU
 from cuonnx.ir.program import freeze
 from cuonnx.ir.sliding import Sliding
@@ -27,7 +28,7 @@ class Stage:
     tier: Tier
     outputs: Sequence[Tensor]
     keys: Sequence[int]  # under which the outputs are kept; negative, unlike those of segments
-    reasons: Sequence[str]  # why it is not in the best tier
+    reasons: Mapping[str, str]  # by origin: why that is not in the best tier
 
 
 def split(outputs: Sequence[Tensor], best: Tier) -> tuple[list[Stage], list[int]]:
@@ -35,7 +36,7 @@ def split(outputs: Sequence[Tensor], best: Tier) -> tuple[list[Stage], list[int]
     # Views, leaves and work on weights cost nothing in a call, so each stage has its own.
     order = graph.ordered(outputs)
     place: dict[Tensor, tuple[int, Tier]] = {}
-    reasons = defaultdict(list)
+    reasons: dict[tuple[int, Tier], dict[str, str]] = defaultdict(dict)
     for x in order:
         if x.args and not isinstance(x.op, p.View):
             tier, reason = _tier(x, best)
@@ -43,8 +44,8 @@ def split(outputs: Sequence[Tensor], best: Tier) -> tuple[list[Stage], list[int]
             if x.static and tier == best and not before:
                 continue
             place[x] = (max((n + (other != tier) for n, other in before), default=0), tier)
-            if tier != best:
-                reasons[place[x]].append(f"{x.origin}: {reason}")
+            if tier > best:
+                reasons[place[x]][x.origin] = reason
 
     taken: dict[tuple[int, Tier], list[Tensor]] = defaultdict(list)  # by each stage, from others
     for x, at in place.items():
@@ -65,6 +66,8 @@ def _tier(x: Tensor, best: Tier) -> tuple[Tier, str]:
     for y in (x, *x.args):
         if y.dtype not in ON_GPU:
             return Tier.NUMPY, f"the GPU has no {'string' if y.dtype.hasobject else y.dtype} type"
+    if isinstance(x.op, CustomKernel):
+        return Tier.COMPILED, ""
     slides = isinstance(x.op, Sliding) and len(x.op.windows) <= 3
     if isinstance(x.op, p.Call) and not (x.op.kernel or slides or isinstance(x.op, p.MatMul)):
         return max(best, Tier.CUPY), "it has no kernel of its own"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import onnx
@@ -41,7 +42,7 @@ def standard(
 
     def graph_for(inputs: Sequence[Lazy]) -> Graph:
         body = _body(schema, opset, call, inputs)
-        return read(_bound(body, call, defaults), body.opset_import)
+        return replace(read(_bound(body, call, defaults), body.opset_import), is_hidden=True)
 
     return _calling(graph_for)
 

@@ -18,7 +18,8 @@ from cuonnx import ops
 from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, OutOfMemory, Unsupported
 from cuonnx.frontend import attributes, functions, limits
 from cuonnx.frontend.initializers import TensorReader
-from cuonnx.frontend.model import Declaration, Graph, Label, ModelMetadata, Node, text
+from cuonnx.frontend.model import Declaration, Graph, ModelMetadata, Node, text
+from cuonnx.ir.origins import Label
 from cuonnx.ops.registry import MICROSOFT, Operator
 
 
@@ -29,6 +30,11 @@ def load(source: str | os.PathLike[str] | bytes) -> tuple[Graph, ModelMetadata]:
         return _main_graph(model, path), _metadata(model)
     except MemoryError as error:
         raise OutOfMemory(f"there is no room to load the model. {error}".strip()) from None
+
+
+def load_hidden(model: onnx.ModelProto) -> Graph:
+    """A model that cuonnx has put together, as the body of some node."""
+    return replace(_main_graph(model, None), is_hidden=True)
 
 
 def _main_graph(model: onnx.ModelProto, path: Path | None) -> Graph:
@@ -135,7 +141,8 @@ class _GraphReader:
         if not operator:
             self.unsupported.add(f"{domain}.{label.op_type} (opset {opset})".lstrip("."))
             return None
-        attributes.check(proto, operator, domain, opset)
+        if not operator.is_custom:  # A user's function speaks for itself when it is called.
+            attributes.check(proto, operator, domain, opset)
         return operator
 
     def _node(self, proto: onnx.NodeProto) -> Node | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from cuonnx.ir.dtypes import Array, DType
+from cuonnx.ir.origins import Label
 from cuonnx.ops import Operator
 
 
@@ -47,19 +48,6 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-class Label(str):
-    """What messages call a node. Tensors carry it as their origin."""
-
-    op_type: str
-    name: str
-
-    @classmethod
-    def of(cls, op_type: str, name: str) -> Label:
-        label = cls(f"{op_type} node {name!r}")
-        label.op_type, label.name = op_type, name
-        return label
-
-
 @dataclass(frozen=True, eq=False)
 class Node:
     label: Label
@@ -71,8 +59,12 @@ class Node:
     @cached_property
     def reads(self) -> tuple[str, ...]:
         """Its inputs, and the outer values that its subgraphs use."""
-        subgraphs = [value for value in self.attributes.values() if isinstance(value, Graph)]
-        return (*filter(None, self.inputs), *(name for g in subgraphs for name in g.outer_values))
+        outer = (name for graph in self.subgraphs for name in graph.outer_values)
+        return (*filter(None, self.inputs), *outer)
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,25 +73,34 @@ class Graph:
     outputs: tuple[Declaration, ...]
     initializers: Mapping[str, Array]
     nodes: tuple[Node, ...]  # each after those that it reads from
+    is_hidden: bool = False  # It is not the model's own, so its work counts as its caller's.
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(declared.name for declared in self.outputs)
 
     @cached_property
+    def own_values(self) -> frozenset[str]:
+        made = (name for node in self.nodes for name in node.outputs if name)
+        return frozenset({*self.initializers, *(declared.name for declared in self.inputs), *made})
+
+    @cached_property
     def outer_values(self) -> tuple[str, ...]:
         """The names that it uses without defining them."""
-        own = {*self.initializers, *(declared.name for declared in self.inputs)}
-        own.update(name for node in self.nodes for name in node.outputs)
         used = [name for node in self.nodes for name in node.reads]
         used += self.output_names
-        return tuple(name for name in dict.fromkeys(used) if name not in own)
+        return tuple(name for name in dict.fromkeys(used) if name not in self.own_values)
 
-    def nodes_for(self, outputs: Iterable[str]) -> list[Node]:
-        """The nodes that `outputs` depend on, in order."""
+    def with_subgraphs(self) -> Iterator[Graph]:
+        yield self
+        for inner in (graph for node in self.nodes for graph in node.subgraphs):
+            yield from inner.with_subgraphs()
+
+    def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[Node]:
+        """The nodes that `outputs` depend on, in order, if some values are `given`."""
         needed, nodes = set(outputs), []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
+            if any(name in needed and name not in given for name in node.outputs):
                 needed.update(node.reads)
                 nodes.append(node)
         return nodes[::-1]

@@ -84,10 +84,16 @@ class Recorder:
         return self._already_read[number]
 
     def defer(
-        self, procedure: Procedure, values: Sequence[Lazy], live: list[Tensor], why: str
+        self,
+        procedure: Procedure,
+        values: Sequence[Lazy],
+        live: list[Tensor],
+        origin: str,
+        why: str,
     ) -> list[Lazy]:
         key = next(self._keys)
-        results = self._ask(self._cut(values, live, procedure=procedure, key=key, fallback=why))
+        segment = self._cut(values, live, procedure=procedure, key=key, origin=origin, fallback=why)
+        results = self._ask(segment)
         return [self.input(Segment.result_key(key, n), value) for n, value in enumerate(results)]
 
     def finish(self, values: Sequence[Lazy], *, copies: bool) -> Segment:

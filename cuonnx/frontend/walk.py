@@ -13,6 +13,7 @@ from cuonnx.frontend.model import Graph, Node
 from cuonnx.frontend.recorder import Recorder, Run
 from cuonnx.ir import graph as graphs
 from cuonnx.ir.dtypes import FLOAT32, Array
+from cuonnx.ir.origins import Label
 from cuonnx.ir.program import Segment
 from cuonnx.ir.tensor import Tensor, constant
 from cuonnx.ir.values import Lazy, Machine, Procedure, Value, tensors_in
@@ -26,6 +27,7 @@ class Body:
     nested: bool = False
     inputs: Sequence[str] = ()  # if nested: its own, then the outer values that may change
     constants: Mapping[str, Tensor] = field(default_factory=dict)  # the other outer values
+    caller: Label | None = None
 
 
 def walk(
@@ -34,6 +36,7 @@ def walk(
     outputs: Sequence[str],
     run: Run,
     steers: Callable[[Array], bool],
+    has_gpu: bool,
 ) -> Segment:
     """The final segment for these feeds, of which only the types and shapes are looked at.
 
@@ -45,25 +48,32 @@ def walk(
         name: recorder.input(name, feed, declared.get(name), fed=not body.nested)
         for name, feed in feeds.items()
     }
-    results = _Walker(recorder).graph(body.graph, {**body.constants, **inputs}, outputs)
+    walker = _Walker(recorder, has_gpu)
+    results = walker.graph(body.graph, {**body.constants, **inputs}, outputs, body.caller)
     return recorder.finish(results, copies=not body.nested)
 
 
 class _Walker:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, has_gpu: bool) -> None:
+        self._recorder, self._has_gpu = recorder, has_gpu
         self._scopes: list[ChainMap[str, Lazy]] = []  # the values that some node still needs
 
-    def graph(self, graph: Graph, inputs: Mapping[str, Lazy], outputs: Sequence[str]) -> list[Lazy]:
+    def graph(
+        self, graph: Graph, inputs: Mapping[str, Lazy], outputs: Sequence[str], caller: Label | None
+    ) -> list[Lazy]:
+        """`inputs` may also take the place of what a node would give."""
         scope = dict(inputs)
         weights: dict[str, Lazy] = {name: constant(a) for name, a in graph.initializers.items()}
         self._scopes.append(ChainMap(scope, weights))
-        nodes = graph.nodes_for(outputs)
+        nodes = graph.nodes_for(outputs, inputs)
         last_reader: dict[str, Node | None] = {name: node for node in nodes for name in node.reads}
         last_reader.update(dict.fromkeys(outputs))
         for node in nodes:
-            made = zip(node.outputs, self._node(node), strict=False)
-            scope.update((name, x) for name, x in made if name in last_reader)
+            origin = node.label
+            if caller:
+                origin = caller if graph.is_hidden else origin.inside(caller)
+            made = zip(node.outputs, self._node(node, origin), strict=False)
+            scope.update((n, x) for n, x in made if n in last_reader and n not in inputs)
             for name in node.reads:
                 if last_reader[name] is node:
                     scope.pop(name, None)
@@ -74,19 +84,20 @@ class _Walker:
     def value(self, name: str) -> Lazy:
         return next(scope[name] for scope in reversed(self._scopes) if name in scope)
 
-    def _node(self, node: Node) -> list[Lazy]:
+    def _node(self, node: Node, origin: Label) -> list[Lazy]:
         inputs = [self.value(name) if name else None for name in node.inputs]
         attributes = {
-            name: _Subgraph(self, value) if isinstance(value, Graph) else value
+            name: _Subgraph(self, origin, value) if isinstance(value, Graph) else value
             for name, value in node.attributes.items()
         }
         services = {
-            "Read": partial(self._read, node),
-            "Defer": partial(self._defer, node),
-            "OnHost": partial(self._on_host, node),
+            "Read": partial(self._read, origin),
+            "Defer": partial(self._defer, origin),
+            "OnHost": partial(self._on_host, origin),
             "Draw": self._recorder.draw,
-            "Inline": partial(_Subgraph, self),
+            "Inline": partial(_Subgraph, self, origin),
             "OutputCount": len(node.outputs),
+            "HasGpu": self._has_gpu,
         }
         try:
             results = node.operator(inputs, attributes, services)
@@ -97,32 +108,34 @@ class _Walker:
                 raise
             given = ", ".join(str(x) for x in inputs if x)
             raise _blamed(f"{node.label} on ({given})", error) from error
-        graphs.name_after(node.label, tensors_in(results))
+        graphs.name_after(origin, tensors_in(results))
         return results
 
     def _live(self) -> list[Tensor]:
         """Weights are left out, or each read would go through all of them."""
         return [*tensors_in([x for scope in self._scopes for x in scope.maps[0].values()])]
 
-    def _read(self, node: Node, x: Tensor) -> list[Any]:
-        graphs.name_after(node.label, [x])
+    def _read(self, origin: Label, x: Tensor) -> list[Any]:
+        graphs.name_after(origin, [x])
         return self._recorder.read(x, self._live)
 
-    def _defer(self, node: Node, procedure: Procedure, *values: Lazy, why: str = "") -> list[Lazy]:
+    def _defer(
+        self, origin: Label, procedure: Procedure, *values: Lazy, why: str = ""
+    ) -> list[Lazy]:
         def blaming(*arguments: Any) -> Sequence[Value]:
             try:
                 return procedure(*arguments)
             except _NODE_ERRORS as error:
-                raise _blamed(node.label, error) from error
+                raise _blamed(origin, error) from error
 
-        graphs.name_after(node.label, tensors_in(values))
-        return self._recorder.defer(blaming, values, self._live(), why)
+        graphs.name_after(origin, tensors_in(values))
+        return self._recorder.defer(blaming, values, self._live(), origin, why)
 
-    def _on_host(self, node: Node, function: Procedure, *tensors: Tensor) -> list[Lazy]:
+    def _on_host(self, origin: Label, function: Procedure, *tensors: Tensor) -> list[Lazy]:
         def procedure(machine: Machine, *arrays: Array) -> Sequence[Array]:
             return function(*map(machine.to_host, arrays))
 
-        return self._defer(node, procedure, *tensors, why=f"{node.label}: it is no work for a GPU")
+        return self._defer(origin, procedure, *tensors, why="it is no work for a GPU")
 
 
 _NODE_ERRORS = (Error, ValueError, TypeError, LookupError, ArithmeticError)
@@ -135,8 +148,8 @@ def _blamed(place: str, error: Exception) -> Error:
 class _Subgraph:
     """See `ops.registry.Subgraph`."""
 
-    def __init__(self, walker: _Walker, graph: Graph) -> None:
-        self._walker, self._graph = walker, graph
+    def __init__(self, walker: _Walker, caller: Label, graph: Graph) -> None:
+        self._walker, self._caller, self._graph = walker, caller, graph
         self.declared = [(d.dtype or FLOAT32, d.shape or ()) for d in graph.outputs]
         self.ranks = [len(d.shape or ()) for d in graph.inputs]
 
@@ -145,11 +158,11 @@ class _Subgraph:
         if len(inputs) != len(graph.inputs):
             raise InvalidGraph(f"its body takes {len(graph.inputs)} inputs, not {len(inputs)}")
         named = {declared.name: x for declared, x in zip(graph.inputs, inputs, strict=True)}
-        return self._walker.graph(graph, named, graph.output_names)
+        return self._walker.graph(graph, named, graph.output_names, self._caller)
 
     def detached(self) -> tuple[Hashable, list[Lazy]]:
         outer = {name: self._walker.value(name) for name in self._graph.outer_values}
         constants = {name: x for name, x in outer.items() if isinstance(x, Tensor) and x.static}
         changing = {name: x for name, x in outer.items() if name not in constants}
         inputs = [*(declared.name for declared in self._graph.inputs), *changing]
-        return Body(self._graph, True, inputs, constants), list(changing.values())
+        return Body(self._graph, True, inputs, constants, self._caller), list(changing.values())

@@ -44,6 +44,7 @@ class Segment:
     final: bool = False
     procedure: Procedure | None = None
     key: int = 0  # of the procedure
+    origin: str = ""  # likewise
     fallback: str = ""  # why the procedure counts as falling back to the CPU, if it does
 
     @staticmethod

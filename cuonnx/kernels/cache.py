@@ -16,6 +16,11 @@ def folder() -> Path:
     return Path(os.environ.get("CUONNX_CACHE_DIR") or Path.home() / ".cache" / "cuonnx")
 
 
+def entries() -> dict[Path, int]:
+    """The size of each. Anything else in the folder is not ours."""
+    return {path: path.stat().st_size for path in folder().glob("[0-9a-f]" * 2 * _CHECK)}
+
+
 def load(key: str) -> bytes | None:
     """What was stored under `key`, unless it is missing or damaged."""
     try:

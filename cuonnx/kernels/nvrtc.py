@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from itertools import chain
 from cuonnx.errors import CompilationError
 from cuonnx.kernels import cache
 from cuonnx.kernels import nvrtc_worker as worker
+from cuonnx.views.progress import progress
 
 # Without contraction, `x * c` has one value wherever it is used. A softmax depends on that.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
@@ -41,6 +43,8 @@ def compile_all(sources: Sequence[str], architecture: int) -> list[bytes]:
     setting = repr((version, options, _digest_of_headers()))
     cubins = {source: cache.load(setting + source) or b"" for source in sources}
     missing = [source for source, cubin in cubins.items() if not cubin]
+    if any(map(_needs_cuda_headers, missing)):
+        options += _include_path()
     try:
         for source, cubin in _compiled(missing, version, options):
             cache.store(setting + source, cubin)
@@ -61,8 +65,9 @@ def _compiled(
     pool.shutdown(wait=False)  # Ctrl-C must not have to wait for them.
     for share, cubins in zip(shares, chain([None], others), strict=True):
         # This process also takes the share of one that failed, and so reports any fault in it.
-        cubins = cubins or worker.compile_in_threads(share, headers(), options)
-        yield from zip(share, cubins, strict=True)
+        own = worker.compile_in_threads(share, headers(), options)
+        done = cubins or progress(own, len(share), f"compiling {len(sources)} kernels")
+        yield from zip(share, done, strict=True)
 
 
 def _in_a_process(
@@ -75,6 +80,18 @@ def _in_a_process(
             done = subprocess.run(command, input=job, capture_output=True, check=True)
             return list(pickle.loads(done.stdout))
     return None
+
+
+def _needs_cuda_headers(source: str) -> bool:
+    """Only a user's kernel does."""
+    return not headers().keys() >= set(re.findall(r'#\s*include\s*[<"]([^>"]*)', source))
+
+
+def _include_path() -> list[str]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folders = map(find_nvidia_header_directory, ("cudart", "cccl"))
+    return [f"--include-path={folder}" for folder in folders if folder]
 
 
 @functools.cache

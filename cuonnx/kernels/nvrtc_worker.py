@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,9 +17,9 @@ def version() -> tuple[int, ...]:
 
 def compile_in_threads(
     sources: Sequence[str], headers: Mapping[str, str], options: Sequence[str]
-) -> list[bytes]:
+) -> Iterator[bytes]:
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda source: _compile(source, headers, options), sources))
+        yield from pool.map(lambda source: _compile(source, headers, options), sources)
 
 
 def _compile(source: str, headers: Mapping[str, str], options: Sequence[str]) -> bytes:
@@ -53,4 +53,4 @@ if __name__ == "__main__":
     sys.path[:], wanted, *job = pickle.load(sys.stdin.buffer)
     if version() != wanted:
         sys.exit("another NVRTC has been loaded")
-    pickle.dump(compile_in_threads(*job), sys.stdout.buffer)
+    pickle.dump([*compile_in_threads(*job)], sys.stdout.buffer)

@@ -22,6 +22,7 @@ Other annotations ask the walk for a service:
 | `OnHost` | `on_host(function, *tensors)`: the same for a function of NumPy arrays |
 | `Draw` | `draw(seed)`: two uint64 from which to make this call's random numbers |
 | `Inline` | `inline(graph)`: a Subgraph |
+| `HasGpu` | whether the session has one |
 """
 
 from __future__ import annotations
@@ -54,6 +55,7 @@ class Subgraph(Protocol):
 Dims: TypeAlias = Sequence[Dim]
 Ints: TypeAlias = Sequence[int]
 OutputCount: TypeAlias = int
+HasGpu: TypeAlias = bool
 Read: TypeAlias = Callable[[Tensor], list[Any]]
 Defer: TypeAlias = Callable[..., list[Lazy]]
 OnHost: TypeAlias = Callable[..., list[Tensor]]
@@ -72,8 +74,8 @@ _NUMBERS: dict[str, Callable[[Any], Any]] = {
 
 
 class Operator:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], *, is_custom: bool = False) -> None:
+        self._function, self.is_custom = function, is_custom
         self._signature = inspect.signature(function)
         self.kinds = {
             name: str(parameter.annotation).removesuffix(" | None")
@@ -130,10 +132,14 @@ def op(since: int = 1, name: str = "", domain: str = "") -> Callable[[_Function]
     """Register the meaning that an operator has from opset `since` on."""
 
     def register(function: _Function) -> _Function:
-        _OPERATORS.setdefault((domain, name or function.__name__), {})[since] = Operator(function)
+        add(domain, name or function.__name__, since, Operator(function))
         return function
 
     return register
+
+
+def add(domain: str, op_type: str, since: int, operator: Operator) -> None:
+    _OPERATORS.setdefault((domain, op_type), {})[since] = operator
 
 
 def one_of(name: str, value: str, options: Collection[str]) -> None:

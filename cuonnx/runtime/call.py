@@ -56,6 +56,23 @@ class Switch(Protocol):
     terminate: bool  # Another thread may set it.
 
 
+class Observer(Protocol):
+    """Is told of a call as it goes, while the device is active."""
+
+    def entering(self, segment: Segment, call: Call) -> None: ...
+
+    def ran(self, runner: CompiledStage | EvaluatedStage, work: Work) -> None:
+        """It may run the same work again."""
+
+
+class Work(NamedTuple):
+    """What a stage is given."""
+
+    values: Mapping[Key, Array]
+    sizes: tuple[int, ...]
+    to_host: Container[int]
+
+
 class Request(NamedTuple):
     """What a caller asks for besides the outputs."""
 
@@ -64,6 +81,7 @@ class Request(NamedTuple):
     warm_up: bool = False
     switch: Switch | None = None
     lap: Lap | None = None
+    observer: Observer | None = None
 
 
 class Call:
@@ -98,6 +116,8 @@ class Call:
                 to_host = [own for key, own in keys.items() if key in segment.results]
             for runner in part.runners:
                 values.update(runner.run(values, sizes, to_host, request.warm_up, request.lap))
+                if request.observer:
+                    request.observer.ran(runner, Work(values, sizes, to_host))
             for key, own in keys.items():
                 values[key] = values[own]
 

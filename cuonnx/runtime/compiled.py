@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from cuonnx.compiler import compile_plan
-from cuonnx.compiler.plan import origins
+from cuonnx.compiler.plan import nodes_of
 from cuonnx.compiler.stages import Stage
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import Array
@@ -23,7 +23,7 @@ from cuonnx.runtime.arena import Arena
 from cuonnx.runtime.buckets import Buckets, Key
 from cuonnx.runtime.device import Device, Lap, Launch, aligned
 from cuonnx.runtime.faults import Faults
-from cuonnx.runtime.launching import Launcher, Place
+from cuonnx.runtime.launching import Bound, Launcher, Place
 from cuonnx.runtime.transfers import Transfers
 from cuonnx.runtime.weights import Weights
 
@@ -74,9 +74,10 @@ class Gpu:
 
 
 @dataclass
-class _Bucket:
+class Bucket:
     place: Place
-    launches: dict[Tensor, Launch] = field(default_factory=dict)  # by their roots, in order
+    offsets: list[int]  # of the Plan's slots in the arena, and then of their end
+    launches: dict[Tensor, Bound] = field(default_factory=dict)  # by their roots, in order
     choices: dict[Tensor, tuple[Hashable, int]] = field(default_factory=dict)  # behind those
     problems: dict[Hashable, Callable[[], int]] = field(default_factory=dict)
     replay: Launch | None = None
@@ -113,7 +114,7 @@ class CompiledStage:
             indexed=plan.indexed,
         )
         self._slots = [{(x.size, plan.storage[x].itemsize) for x in slot} for slot in plan.slots]
-        self._buckets: OrderedDict[tuple[Key, Key | None], _Bucket] = OrderedDict()
+        self._buckets: OrderedDict[tuple[Key, Key | None], Bucket] = OrderedDict()
         self._tunes_exact_sizes = gpu.tuner.enabled and any(isinstance(w, Stencil) for w in work)
         self._calls: Counter[Key] = Counter()
         self._generation = gpu.arena.generation
@@ -130,18 +131,28 @@ class CompiledStage:
 
         `warm_up` asks for the tuning and the capture that would otherwise wait to be earned.
         """
-        gpu = self._gpu
-        device, transfers = gpu.device, gpu.transfers
         bucket = self._bucket(self._rounding.key(sizes), self._favourite(sizes, warm_up))
-        addresses = bucket.place.addresses
-        gpu.unchecked[self._launcher.faults] = None
-        gpu.arena.write_sizes(sizes)
-        transfers.upload_all([(addresses[x], values[key]) for key, x in self.plan.inputs.items()])
+        self.copy_in(bucket, values, sizes)
         if lap:
             self._launch_one_by_one(bucket, lap)
         else:
             self._launch(bucket, warm_up)
+        return self.copy_out(bucket, sizes, to_host)
 
+    @property
+    def latest_bucket(self) -> Bucket:
+        return next(reversed(self._buckets.values()))
+
+    def copy_in(self, bucket: Bucket, values: Mapping[str | int, Array], sizes: Key) -> None:
+        gpu, addresses = self._gpu, bucket.place.addresses
+        gpu.unchecked[self._launcher.faults] = None
+        gpu.arena.write_sizes(sizes)
+        uploads = [(addresses[x], values[key]) for key, x in self.plan.inputs.items()]
+        gpu.transfers.upload_all(uploads)
+
+    def copy_out(self, bucket: Bucket, sizes: Key, to_host: Container[int]) -> dict[int, Array]:
+        gpu, addresses = self._gpu, bucket.place.addresses
+        device, transfers = gpu.device, gpu.transfers
         results, waits = {}, False
         for (key, x, dtype), shape in zip(self._outputs, self._shapes(*sizes), strict=True):
             if 0 in shape:
@@ -165,7 +176,7 @@ class CompiledStage:
         self._calls[sizes] += tuning.CALLS_FOR_EACH_PROBLEM if warm_up else 1
         return sizes if self._calls[sizes] >= tuning.CALLS_FOR_EACH_PROBLEM else None
 
-    def _launch(self, bucket: _Bucket, warm_up: bool) -> None:
+    def _launch(self, bucket: Bucket, warm_up: bool) -> None:
         gpu = self._gpu
         bucket.calls += 1
         if warm_up or bucket.calls == tuning.CALLS_FOR_EACH_PROBLEM * len(bucket.problems):
@@ -177,19 +188,24 @@ class CompiledStage:
         if not bucket.replay and gpu.captures and bucket.launches and (warm_up or bucket.calls > 1):
             bucket.replay = gpu.device.capture(self._bind(bucket))
         stream = gpu.device.stream
-        for launch in [bucket.replay] if bucket.replay else bucket.launches.values():
-            launch(stream)
+        if bucket.replay:
+            bucket.replay(stream)
+        else:
+            for bound in bucket.launches.values():
+                bound.launch(stream)
 
-    def _launch_one_by_one(self, bucket: _Bucket, lap: Lap) -> None:
+    def _launch_one_by_one(self, bucket: Bucket, lap: Lap) -> None:
         device = self._gpu.device
         device.synchronize()
         lap((), True)
-        for step, launch in zip(self.plan.launches, bucket.launches.values(), strict=True):
-            launch(device.stream)
+        for step, bound in zip(self.plan.launches, bucket.launches.values(), strict=True):
+            nodes = nodes_of(step)
+            with device.named_range(", ".join(node.path for node in nodes)):
+                bound.launch(device.stream)
             device.synchronize()
-            lap(origins(step), True)
+            lap(nodes, True)
 
-    def _bucket(self, rounded: Key, favourite: Key | None) -> _Bucket:
+    def _bucket(self, rounded: Key, favourite: Key | None) -> Bucket:
         arena, key = self._gpu.arena, (rounded, favourite)
         if key in self._buckets and self._generation == arena.generation:
             self._buckets.move_to_end(key)
@@ -209,12 +225,12 @@ class CompiledStage:
             self._buckets.popitem(last=False)
         placed = zip(self.plan.slots, offsets, strict=False)
         addresses = self._weights | {x: arena.address + at for slot, at in placed for x in slot}
-        bucket = _Bucket(Place(addresses, arena.address, bounds))
+        bucket = Bucket(Place(addresses, arena.address, bounds), offsets)
         self._bind(bucket)
         self._buckets[key] = bucket
         return bucket
 
-    def _bind(self, bucket: _Bucket) -> list[Launch]:
+    def _bind(self, bucket: Bucket) -> list[Launch]:
         """Bring its launches up to date with the tuner's choices."""
         tuner = self._gpu.tuner
 
@@ -231,4 +247,4 @@ class CompiledStage:
                 bucket.launches[root] = self._launcher.bind(
                     root, bucket.place, partial(choose, root)
                 )
-        return list(bucket.launches.values())
+        return [bound.launch for bound in bucket.launches.values()]

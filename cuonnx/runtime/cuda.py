@@ -19,15 +19,16 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from cuonnx.compiler import Target
-from cuonnx.errors import CudaError, InvalidArgument, NoDriver
+from cuonnx.errors import InvalidArgument, NoDriver
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from cuonnx.kernels import cublaslt, nvrtc, nvrtc_worker, recipe
 from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Problem
 from cuonnx.kernels.source import Code, Geometry, pack_arguments
 from cuonnx.runtime.budget import NO_LIMIT, Budget
+from cuonnx.runtime.card import Card
 from cuonnx.runtime.device import Launch, Memory, Plans, in_turn
-from cuonnx.runtime.failures import OWN_ERRORS, explained
+from cuonnx.runtime.failures import OWN_ERRORS, checked
 
 _MOST_PROBLEMS = 4096
 _CAPTURE_INVALIDATED = 901  # a cudaError_t
@@ -64,8 +65,11 @@ class CudaDevice:
 
     @functools.cached_property
     def identity(self) -> str:
-        name = runtime.getDeviceProperties(self._index)["name"].decode()
-        return f"{name}, cuBLASLt {self._library.version}, {self.target}"
+        return f"{self.card.name}, cuBLASLt {self._library.version}, {self.target}"
+
+    @functools.cached_property
+    def card(self) -> Card:
+        return Card.of(self._index)
 
     @contextlib.contextmanager
     def activate(self, *, follow_caller: bool) -> Iterator[None]:
@@ -168,11 +172,11 @@ class CudaDevice:
         new = {source: code for source, code in pairs if (self._index, source) not in _functions}
         cubins = nvrtc.compile_all(list(new), self.target.architecture)
         for (source, code), cubin in zip(new.items(), cubins, strict=True):
-            (module,) = _checked(driver.cuModuleLoadData(cubin))
-            (function,) = _checked(driver.cuModuleGetFunction(module, code.name.encode()))
+            (module,) = checked(driver.cuModuleLoadData(cubin))
+            (function,) = checked(driver.cuModuleGetFunction(module, code.name.encode()))
             if code.shared_bytes:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(function, limit, code.shared_bytes))
+                checked(driver.cuFuncSetAttribute(function, limit, code.shared_bytes))
             _functions[self._index, source] = function
         return [_functions[self._index, source] for source in sources]
 
@@ -191,7 +195,7 @@ class CudaDevice:
 
         def launch(stream: int, _pointed_at: object = buffer) -> None:
             config.hStream = stream
-            _checked(driver.cuLaunchKernelEx(config, function, table, 0))
+            checked(driver.cuLaunchKernelEx(config, function, table, 0))
 
         return launch
 
@@ -202,7 +206,7 @@ class CudaDevice:
         def launch(blocks: int, argument: bytes) -> None:
             table[0] = argument
             grid = (blocks, 1, 1, threads, 1, 1)
-            _checked(driver.cuLaunchKernel(function, *grid, 0, self.stream, address, 0))
+            checked(driver.cuLaunchKernel(function, *grid, 0, self.stream, address, 0))
 
         return launch
 
@@ -235,6 +239,17 @@ class CudaDevice:
             return in_turn(launches)
         return lambda stream: runtime.graphLaunch(graph.graphExec, stream)
 
+    def mark(self) -> _Mark:
+        return _Mark()
+
+    @contextlib.contextmanager
+    def named_range(self, name: str) -> Iterator[None]:
+        cupy.cuda.nvtx.RangePush(name)
+        try:
+            yield
+        finally:
+            cupy.cuda.nvtx.RangePop()
+
     @functools.cached_property
     def _library(self) -> cublaslt.Library:
         self._workspace = self.allocate(cublaslt.WORKSPACE_BYTES)
@@ -250,6 +265,18 @@ class CudaDevice:
             _log.info("convolutions are tuned without cuDNN: %s", error)
             return None
         return functools.lru_cache(_MOST_PROBLEMS)(functools.partial(cudnn.Plans, library))
+
+
+class _Mark:
+    def __init__(self) -> None:
+        self._event = cupy.cuda.Event()
+
+    def __call__(self, stream: int) -> None:
+        in_the_graph = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        checked(driver.cuEventRecordWithFlags(self._event.ptr, stream, int(in_the_graph)))
+
+    def seconds_since(self, earlier: _Mark) -> float:
+        return float(cupy.cuda.get_elapsed_time(earlier._event, self._event)) / 1e3
 
 
 @functools.cache
@@ -282,10 +309,4 @@ def _tensor_map(boxes: Boxes) -> bytes:
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(_checked(answer)[0].getPtr(), 128)
-
-
-def _checked(answer: Sequence[Any]) -> Sequence[Any]:
-    if answer[0]:
-        raise explained(CudaError(answer[0].name))
-    return answer[1:]
+    return ctypes.string_at(checked(answer)[0].getPtr(), 128)

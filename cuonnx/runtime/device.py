@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import Array, DType
@@ -13,6 +13,7 @@ from cuonnx.kernels import recipe
 from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Pointers, Problem
 from cuonnx.kernels.source import Code, Geometry
+from cuonnx.runtime.card import Card
 
 Launch: TypeAlias = Callable[[int], None]  # puts work on the stream that it is given
 # Tells a profile which nodes have run since it was last called, and whether on the GPU.
@@ -51,6 +52,14 @@ class Plans(Protocol):
     def bind(self, pointers: recipe.Pointers, choice: int) -> Launch: ...
 
 
+class Mark(Protocol):
+    """A point in a captured graph, at which the GPU notes the time."""
+
+    def __call__(self, stream: int) -> None: ...
+
+    def seconds_since(self, earlier: Self) -> float: ...
+
+
 class Device(Protocol):
     xp: ModuleType
     target: Target
@@ -59,6 +68,9 @@ class Device(Protocol):
     @property
     def identity(self) -> str:
         """The card and the libraries, as far as tuning depends on them."""
+
+    @property
+    def card(self) -> Card: ...
 
     def activate(self, *, follow_caller: bool) -> AbstractContextManager[None]:
         """Work after what is on the caller's current stream, or else regardless of it.
@@ -118,3 +130,8 @@ class Device(Protocol):
 
     def capture(self, launches: Sequence[Launch]) -> Launch:
         """All of `launches` as one."""
+
+    def mark(self) -> Mark: ...
+
+    def named_range(self, name: str) -> AbstractContextManager[None]:
+        """Nsight shows the launches inside it under this name."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from cuonnx.compiler import stages
+from cuonnx.compiler.precision import Precision, halve
 from cuonnx.compiler.repeatable import without_races
 from cuonnx.compiler.stages import Stage, Tier
 from cuonnx.compiler.symbols import renumber
@@ -43,6 +44,7 @@ class Settings:
     deterministic: bool = False
     falls_back_to_cpu: bool = True
     seed: int | None = None  # for random operators that have none
+    precision: Precision | None = None
 
 
 class Engine:
@@ -112,6 +114,8 @@ class Engine:
     def _step(self, call: Call, branch: Branch) -> list[Branch]:
         """Run a branch, and give those that may come next."""
         segment = branch.segment
+        if observer := call.request.observer:
+            observer.entering(segment, call)
         if segment.draws and ENTROPY not in call.values:
             call.values[ENTROPY] = np.array(next(self._entropy), UINT64)
         if not (segment.final or segment.procedure):
@@ -163,7 +167,7 @@ class Engine:
                 grow(segment)
             return call.answers[n]
 
-        grow(last := walk(body, feeds, outputs, answer, self._steers))
+        grow(last := walk(body, feeds, outputs, answer, self._steers, has_gpu=bool(self.device)))
         return last.results
 
     def _delivered(self, call: Call, places: Sequence[Place]) -> list[Value]:
@@ -201,6 +205,8 @@ class Engine:
             if is_late:
                 outputs, symbols = renumber(outputs)
                 count = len(symbols)
+            if self._settings.precision and work is segment.work:
+                outputs = halve(outputs, self._settings.precision)
             if self._settings.deterministic and best == Tier.COMPILED:
                 outputs = without_races(outputs)
             pieces, keys = stages.split(outputs, best)
@@ -208,26 +214,26 @@ class Engine:
             return Part(runners, dict(zip(work, keys, strict=True)), symbols)
 
         if segment.fallback and self.device:
-            self._report(segment.fallback, Tier.NUMPY)
+            self._report(segment.origin, segment.fallback, Tier.NUMPY)
         kinds = ((segment.host_work, Tier.NUMPY), (segment.work, self._best))
         return Branch(segment, [part(work, best) for work, best in kinds if work])
 
     def _runner(self, stage: Stage, symbol_count: int) -> CompiledStage | EvaluatedStage:
-        for reason in stage.reasons:
-            self._report(reason, stage.tier)
+        for origin, reason in stage.reasons.items():
+            self._report(origin, reason, stage.tier)
         if self.gpu and stage.tier == Tier.COMPILED:
             return CompiledStage(stage, symbol_count, self.gpu)
         xp = self.device.xp if self.device and stage.tier == Tier.CUPY else np
         constants = self._constants.setdefault(stage.tier, Constants(xp))
         return EvaluatedStage(stage, symbol_count, constants, self.device)
 
-    def _report(self, reason: str, tier: Tier) -> None:
+    def _report(self, origin: str, reason: str, tier: Tier) -> None:
         if tier != Tier.NUMPY:
-            _log.info("%s, so it runs on CuPy", reason)
+            _log.info("%s: %s, so it runs on CuPy", origin, reason)
         elif self._settings.falls_back_to_cpu:
-            _log.warning("%s, so it runs on NumPy", reason)
+            _log.warning("%s: %s, so it runs on NumPy", origin, reason)
         else:
-            raise Fail(f"{reason}, and falling back to the CPU is disabled")
+            raise Fail(f"{origin}: {reason}, and falling back to the CPU is disabled")
 
 
 class _Machine:

@@ -21,7 +21,7 @@ class Executor:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
-        self._is_open = self._is_settled = True
+        self.is_open = self._is_settled = True
 
     def run(
         self, feeds: Mapping[str, Value], outputs: tuple[str, ...], request: Request
@@ -61,12 +61,12 @@ class Executor:
 
     def close(self) -> None:
         with self._lock:
-            was_open, self._is_open = self._is_open, False
+            was_open, self.is_open = self.is_open, False
             if was_open:
                 self._on_device(self._engine.forget)
 
     def check_open(self) -> None:
-        if not self._is_open:
+        if not self.is_open:
             raise Fail("the session is closed")
 
     def _on_device(self, work: Callable[[], _Result], follow_caller: bool = False) -> _Result:

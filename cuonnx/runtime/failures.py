@@ -6,7 +6,9 @@ They are known by name, because importing their classes would load libraries tha
 from __future__ import annotations
 
 import traceback
+from collections.abc import Sequence
 from types import TracebackType
+from typing import Any
 
 from cuonnx import errors
 
@@ -45,6 +47,13 @@ def explained(error: Exception) -> errors.Error:
         if any(word in text for word in words):
             return kind(f"{text}; {cure}" if cure else text)
     return errors.CudaError(text)
+
+
+def checked(answer: Sequence[Any]) -> Sequence[Any]:
+    """What a function of the driver has returned, without its status."""
+    if answer[0]:
+        raise explained(errors.CudaError(answer[0].name))
+    return answer[1:]
 
 
 class _OwnErrors:

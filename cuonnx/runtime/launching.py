@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from cuonnx.compiler.calls import Linear, Target, TiledConv
@@ -36,6 +36,12 @@ class Place(NamedTuple):
     bounds: Bounds
 
 
+class Bound(NamedTuple):
+    launch: Launch
+    codes: Sequence[Code] = ()
+    library: str = ""  # whose kernels it runs, if not ours
+
+
 class Launcher:
     def __init__(self, plan: Plan, device: Device) -> None:
         self._device = device
@@ -47,14 +53,15 @@ class Launcher:
         kernels = {x: work for x, work in self.work.items() if not isinstance(work, Product)}
         self.faults = Faults({x: kernel.checks for x, kernel in kernels.items()}, device)
 
-    def bind(self, root: Tensor, place: Place, choose: Choose) -> Launch:
+    def bind(self, root: Tensor, place: Place, choose: Choose) -> Bound:
         work = self.work[root]
         if isinstance(work, Product):
             return self._bind_product(work, place, choose)
         if isinstance(work, Stencil):
             return self._bind_stencil(work, place, choose)
         launches = [self._bind_kernel(root, kernel, place) for kernel in work.kernels]
-        return launches[0] if len(launches) == 1 else in_turn(launches)
+        codes = [kernel.code for kernel in work.kernels]
+        return Bound(launches[0] if len(launches) == 1 else in_turn(launches), codes)
 
     def load_rivals(self, bounds: Bounds) -> None:
         """Compile, side by side, what tuning is about to try one by one."""
@@ -69,7 +76,7 @@ class Launcher:
         )
         return self._bind_code(kernel.code, geometry, arguments, place.bounds)
 
-    def _bind_product(self, work: Product, place: Place, choose: Choose) -> Launch:
+    def _bind_product(self, work: Product, place: Place, choose: Choose) -> Bound:
         """Its ways are ours first, and then the library's."""
         device, bounds = self._device, place.bounds
         pointers = [place.addresses[x] for x in work.buffers]
@@ -77,12 +84,14 @@ class Launcher:
         splits = few_rows.splits(problem, device.target)
         choice = choose(problem, lambda: len(splits) + device.matmul(problem).algorithms())
         if choice >= len(splits):
-            return device.matmul(problem).bind(operands, work.op.alpha, choice - len(splits))
+            theirs = device.matmul(problem).bind(operands, work.op.alpha, choice - len(splits))
+            return Bound(theirs, library="cuBLASLt")
         split = splits[choice]
         launch = few_rows.launch_of(problem, split, operands, work.op.alpha, device.tensor_map)
-        return self._bind_code(few_rows.code(work.dtype, split.tile), *launch, bounds)
+        code = few_rows.code(work.dtype, split.tile)
+        return Bound(self._bind_code(code, *launch, bounds), [code])
 
-    def _bind_stencil(self, work: Stencil[Any], place: Place, choose: Choose) -> Launch:
+    def _bind_stencil(self, work: Stencil[Any], place: Place, choose: Choose) -> Bound:
         """A library needs exact sizes, so only a bucket for one set of them has a choice."""
         bounds, address = place.bounds, place.addresses.__getitem__
         capacity = bounds.capacity if bounds.sizes is None else bounds.exact
@@ -98,11 +107,10 @@ class Launcher:
         code, geometry, shared_bytes, leading = work.setting(way, capacity, address)
         arguments = [x if isinstance(x, int) else self._device.tensor_map(x) for x in leading]
         arguments += self._arguments(work.fusion.root, work, place)
-        return self._device.bind(
-            self._load([code], bounds)[code], geometry, shared_bytes, arguments
-        )
+        function = self._load([code], bounds)[code]
+        return Bound(self._device.bind(function, geometry, shared_bytes, arguments), [code])
 
-    def _libraries(self, work: Stencil[Any], place: Place) -> list[Launch]:
+    def _libraries(self, work: Stencil[Any], place: Place) -> list[Bound]:
         """The ways in which cuBLASLt and cuDNN could run a convolution and all of its epilogue."""
         found = recipe.recognise(work.fusion, work.storage)
         if found is None:
@@ -113,9 +121,9 @@ class Launcher:
         if product := problem.as_product():
             operands, library = matmul.Pointers(*pointers[:4]), self._device.matmul(product)
             ranks = range(min(library.algorithms(), _MOST_PRODUCTS))
-            launches += [library.bind(operands, 1.0, rank) for rank in ranks]
+            launches += [Bound(library.bind(operands, 1.0, n), library="cuBLASLt") for n in ranks]
         if plans := self._device.convolution(problem):
-            launches += [plans.bind(pointers, rank) for rank in range(len(plans))]
+            launches += [Bound(plans.bind(pointers, n), library="cuDNN") for n in range(len(plans))]
         return launches
 
     def _arguments(

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from cuonnx.kernels import cache
 from cuonnx.runtime.device import Device, Launch
+from cuonnx.views.progress import progress
 
 CALLS_FOR_EACH_PROBLEM = 500  # tuning takes about as long as this many calls, for each problem
 _REPEATS = 9
@@ -37,7 +38,8 @@ class Tuner:
 
         `capture` makes a replay with the present choices, which must be harmless to run.
         """
-        for problem in self.untuned(problems):
+        untuned = self.untuned(problems)
+        for problem in progress(untuned, len(untuned), "tuning"):
             replays = []
             try:
                 for rank in range(problems[problem]()):

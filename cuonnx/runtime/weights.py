@@ -68,7 +68,8 @@ class Weights:
                     scratch[x], placed = self._allocate([x], plan)
                     self._upload(placed)
                     addresses |= placed
-            launcher.bind(root, Place(addresses, 0, bounds), lambda *_: 0)(self._device.stream)
+            bound = launcher.bind(root, Place(addresses, 0, bounds), lambda *_: 0)
+            bound.launch(self._device.stream)
             self._transfers.finish()
             for x in buffers:
                 if last_use[x] is root:

@@ -2,35 +2,76 @@
 
 from __future__ import annotations
 
-import argparse
+import json
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 import cuonnx
-from cuonnx.tools import demo, script
+from cuonnx.api import providers
+from cuonnx.insight.compare import Comparison
+from cuonnx.tools import arguments, bench, demo, script
+from cuonnx.tools.disk import Cache
+from cuonnx.tools.doctor import Diagnosis
+from cuonnx.tools.inputs import feeds_for
+from cuonnx.tools.results import Results
+from cuonnx.views import Report
+from cuonnx.views.parts import printable
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="cuonnx", description=cuonnx.__doc__)
-    parser.add_argument("--version", action="version", version=f"cuonnx {cuonnx.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    commands.add_parser("demo", help="run a small built-in model")
-
-    execute = commands.add_parser("exec", help="run a Python script with cuonnx as its onnxruntime")
-    execute.add_argument(
-        "--force-gpu",
-        action="store_true",
-        help="use the GPU even where the script asks for the CPU",
-    )
-    execute.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
-    execute.add_argument("script")
-    execute.add_argument("arguments", nargs=argparse.REMAINDER, help="those of the script")
-
-    given = parser.parse_args(arguments)
+def main(words: Sequence[str] | None = None) -> int:
+    """It gives 1 after an error, if `compare` finds a difference, and if `doctor` finds a fault."""
+    given = arguments.parser().parse_args(words)
     if given.command == "exec":  # What a script raises is for Python to show.
         return script.run(given.script, given.arguments, given.is_module, given.force_gpu)
     try:
-        return demo.run()
+        if given.command == "demo":
+            return demo.run()
+        report = _report(given)
     except cuonnx.Error as error:
-        print(f"cuonnx: {error}", file=sys.stderr)
+        print("cuonnx:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1
+    if given.json:  # JSON has no NaN or infinity, so they become null.
+        print(json.dumps(json.loads(json.dumps(report.to_dict()), parse_constant=lambda _: None)))
+    else:
+        print(report.to_text(full=given.full))
+    if isinstance(report, Comparison):
+        return int(not report.agrees)
+    return int(isinstance(report, Diagnosis) and not report.is_healthy)
+
+
+def _report(given: Namespace) -> Report:
+    if given.command == "doctor":
+        return Diagnosis()
+    if given.command == "cache":
+        return Cache(clear=given.action == "clear")
+
+    provider = providers.CPU if given.cpu else providers.get_available_providers()[0]
+    options = {"precision": given.precision, "keep_fp32": json.dumps(given.keep_fp32)}
+    # The benchmark runs elsewhere, and must not find the GPU in use.
+    here = providers.CPU if given.command == "bench" else provider
+    session = cuonnx.InferenceSession(given.model, providers=[(here, options)])
+    feeds = feeds_for(session._runner.graph, given.input, given.shape)
+    match given.command:
+        case "run":
+            names = session._runner.outputs(given.output)
+            outputs = dict(zip(names, session.run(names, feeds), strict=True))
+            results = Results(provider, feeds, outputs)
+            if given.save:
+                results.save(given.save)
+            return results
+        case "bench":
+            if given.plot:
+                bench.check_plot(given.plot)
+            figures = bench.Bench(given.model, feeds, {provider: options}, given.seconds)
+            if given.plot:
+                figures.plot(given.plot)
+            return figures
+        case "profile":
+            profile = session.profile(feeds)
+            if given.trace:
+                profile.save_trace(given.trace)
+            return profile
+        case "compare":
+            return session.compare(feeds, given.against, tolerance=given.tolerance)
+    return session.explain(feeds)

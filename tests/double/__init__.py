@@ -5,6 +5,7 @@ import ctypes
 import math
 import struct
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -14,6 +15,7 @@ from cuonnx.ir.dtypes import computed
 from cuonnx.ir.sliding import Conv, Window
 from cuonnx.kernels.source import pack_arguments
 from cuonnx.runtime.budget import NO_LIMIT, Budget
+from cuonnx.runtime.card import Card
 from cuonnx.runtime.device import in_turn
 from tests.double import build
 
@@ -127,10 +129,20 @@ class Plans:
         return launch
 
 
+class Mark:
+    def __call__(self, stream):
+        self.time = time.perf_counter()
+
+    def seconds_since(self, earlier):
+        return self.time - earlier.time
+
+
 class CpuDevice:
     xp = ArrayModule()
     identity = "the test double"
+    card = Card("the test double", 90, processors=16, hertz=1e6, bandwidth=1e9)
     stream = 0
+    mark = Mark
 
     def __init__(self, *, tf32, architecture=90, limit=NO_LIMIT):
         self.target = Target(architecture, processors=16, tf32=tf32)
@@ -233,3 +245,6 @@ class CpuDevice:
 
     def capture(self, launches):
         return in_turn(list(launches))
+
+    def named_range(self, name):
+        return contextlib.nullcontext()

@@ -3,6 +3,8 @@
 #include "fibers.h"
 
 #define DEVICE inline
+#define __device__
+#define __forceinline__ inline
 #define __global__
 #define __grid_constant__
 #define __shared__ static

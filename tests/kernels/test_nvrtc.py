@@ -104,4 +104,4 @@ def test_processes_share_many_kernels_where_that_works(python, compilations, mon
     texts = [TINY.replace("1", str(n)) for n in range(4)]
     cubins = nvrtc.compile_all(texts, 90)
     assert len(compilations) == (4 if python == "no such program" else 2)
-    assert cubins == nvrtc_worker.compile_in_threads(texts, *compilations[0][1:])
+    assert cubins == [*nvrtc_worker.compile_in_threads(texts, *compilations[0][1:])]

@@ -14,13 +14,13 @@ from typing import Any
 
 from cuonnx.api.providers import CPU, CUDA
 from cuonnx.errors import Fail
-from cuonnx.frontend.model import Label
+from cuonnx.ir.origins import Label
 
 _MOST_EVENTS = 1_000_000
 
 
-class Profile:
-    """If `end` is never called, the file is written when the profile is dropped."""
+class Trace:
+    """If `end` is never called, the file is written when the trace is dropped."""
 
     def __init__(self, prefix: str) -> None:
         self._path = Path(f"{prefix}_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json")

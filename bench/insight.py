@@ -1,0 +1,67 @@
+"""What `precision="fp16"` gains, and how well `profile` adds up: `python -m bench.insight`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import cupy
+
+import cuonnx
+from bench import engines, jobs, report
+from bench.models import NAMES, Variant
+from bench.workers import Worker, measure_all
+
+
+def halved(model: str, work: Path):
+    """The float32 file under the option, beside its fp16 export."""
+    single, half = (Variant(model, precision) for precision in ("fp32", "fp16"))
+    sessions = {
+        single: engines.open_session(cuonnx, single.path(work), precision="fp16"),
+        half: engines.open_session(cuonnx, half.path(work)),
+    }
+    for variant, session in sessions.items():
+        session.run(None, variant.feeds(1))
+    yield
+    options, profiles = [], []
+    for batch in jobs.BATCHES:
+        for variant, session in sessions.items():
+            session.warmup(variant.feeds(batch))
+        row = [NAMES[model], batch]
+        for way in (engines.plain_run, engines.cuonnx_on_gpu):
+            ours, theirs = (
+                jobs.measure(way(session, variant.feeds(batch)), variant, batch, work)
+                for variant, session in sessions.items()
+            )
+            row += [ours["ms"], theirs["ms"], f"{ours['ms'] / theirs['ms'] - 1:+.0%}"]
+        options.append([*row, f"{ours['error']:.1e}"])
+        profiles.append([NAMES[model], batch])
+        for xp in (lambda array: array, cupy.asarray):
+            profile = sessions[half].profile({k: xp(x) for k, x in half.feeds(batch).items()})
+            copies = sum(x["ms"] for x in profile.launches if x["tier"] == "transfer")
+            share = f"{profile.total_ms / profile.call_ms:.0%}"
+            profiles[-1] += [profile.call_ms, profile.total_ms - copies, copies, share]
+    return {"options": options, "profiles": profiles}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.insight", description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path(__file__).with_name("work"))
+    parser.add_argument("--models", nargs="+", default=list(NAMES), choices=NAMES)
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    variants = [Variant(model, kind) for model in arguments.models for kind in ("fp32", "fp16")]
+    list(measure_all({f"build {v}": Worker(jobs.build, v, arguments.work) for v in variants}))
+    workers = {model: Worker(halved, model, arguments.work) for model in arguments.models}
+    results = [figures for _, figures in measure_all(workers)]
+    headers = {
+        "options": "Model|Batch|`run`|Export|Extra|On the GPU|Export|Extra|Error",
+        "profiles": "Model|Batch|`run`|Launches|Copies|Sum|On the GPU|Launches|Copies|Sum",
+    }
+    print(f"\nOn one {jobs.card()}")
+    for name, header in headers.items():
+        print("\n" + report.table(header, [row for x in results for row in x.get(name, ())]))
+
+
+if __name__ == "__main__":
+    main()

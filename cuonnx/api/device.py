@@ -1,0 +1,149 @@
+"""`cuonnx.Device`: what there is to know about a GPU."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from cuonnx import views
+from cuonnx.api import providers
+from cuonnx.errors import Fail, InvalidArgument, MissingLibrary, Unsupported
+from cuonnx.runtime import card
+from cuonnx.runtime.failures import OWN_ERRORS
+from cuonnx.views.parts import Cell, Figure, Table, View, scaled
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    blocks_per_multiprocessor: int
+    fraction: float  # of the warps that a multiprocessor can hold
+    best_threads: int  # the size of block that would fill it best
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a card does not report is None."""
+
+    load: float | None  # the fraction of the last moment in which a kernel ran
+    memory_used: int | None  # bytes, by all processes
+    celsius: int | None
+    watts: float | None
+    watt_limit: float | None
+
+
+class Device:
+    """One GPU. It has every attribute that the driver reports, such as `warp_size`."""
+
+    def __init__(self, index: int = 0) -> None:
+        providers.check_gpu(index)
+        self.index = operator.index(index)
+        self._card = card.Card.of(self.index)
+        self.name = self._card.name
+        self.compute_capability = divmod(self._card.architecture, 10)
+        self.total_memory = int(card.ask(self.index, "cuDeviceTotalMem"))
+
+    @staticmethod
+    def count() -> int:
+        """How many GPUs cuonnx can use."""
+        return providers.find_gpus()[0]
+
+    @classmethod
+    def get(cls, index: int = 0) -> Device:
+        return cls(index)
+
+    @classmethod
+    def try_get(cls, index: int = 0) -> Device | None:
+        return cls(index) if index in range(cls.count()) else None
+
+    def attribute(self, which: int | str) -> int:
+        """By its name, or by its number in CUdevice_attribute."""
+        ids = card.attribute_ids()
+        member = (ids | {int(member): member for member in ids.values()}).get(which)
+        if member is None:
+            raise InvalidArgument(f"there is no device attribute {which!r}")
+        if (value := card.attribute(self.index, member)) is None:
+            raise Unsupported(f"this driver does not report the attribute {which!r}")
+        return value
+
+    def info(self) -> dict[str, Any]:
+        """Everything that does not change. An attribute that the driver lacks is None."""
+        own = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return own | {
+            name: card.attribute(self.index, n) for name, n in card.attribute_ids().items()
+        }
+
+    def occupancy(self, kernel: Any, threads: int, shared_bytes: int = 0) -> Occupancy:
+        """How well a `cupy.RawKernel` fills the card, in blocks of this size."""
+        import cupy
+
+        if not isinstance(kernel, cupy.RawKernel):
+            raise InvalidArgument(
+                f"the kernel must be a cupy.RawKernel, not {type(kernel).__name__}"
+            )
+        if threads not in range(1, self.max_threads_per_block + 1) or shared_bytes < 0:
+            raise InvalidArgument(f"no block has {threads} threads and {shared_bytes} shared bytes")
+        with OWN_ERRORS, cupy.cuda.Device(self.index):
+            driver, function = cupy.cuda.driver, kernel.kernel.ptr
+            blocks = driver.occupancyMaxActiveBlocksPerMultiprocessor(
+                function, threads, shared_bytes
+            )
+            _, best = driver.occupancyMaxPotentialBlockSize(function, shared_bytes, 0)
+        resident = blocks * -(-threads // self.warp_size) * self.warp_size
+        return Occupancy(blocks, resident / self.max_threads_per_multiprocessor, best)
+
+    def status(self) -> Status:
+        """Its load, temperature and power at this moment, through NVML."""
+        try:
+            import pynvml as nvml
+        except ImportError:
+            raise MissingLibrary(
+                "status needs nvidia-ml-py, which both CUDA extras bring"
+            ) from None
+        try:
+            nvml.nvmlInit()
+            # NVML counts the cards in an order of its own, and ignores CUDA_VISIBLE_DEVICES.
+            address = f"{self.pci_domain_id:08x}:{self.pci_bus_id:02x}:{self.pci_device_id:02x}.0"
+            handle = nvml.nvmlDeviceGetHandleByPciBusId(address)
+        except nvml.NVMLError as error:
+            raise Fail(f"NVML cannot reach {self.name}: {error}") from None
+
+        def read(question: Any) -> Any:
+            try:
+                return question()
+            except nvml.NVMLError:
+                return None
+
+        return Status(
+            read(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
+            read(lambda: nvml.nvmlDeviceGetMemoryInfo(handle).used),
+            read(lambda: nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU)),
+            read(lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000),
+            read(lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1000),
+        )
+
+    def __getattr__(self, name: str) -> int:
+        if name not in card.attribute_ids():
+            raise AttributeError(f"a Device has no attribute {name!r}", name=name, obj=self)
+        return self.attribute(name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *card.attribute_ids()]
+
+    def __repr__(self) -> str:
+        return views.text.render(self._view())
+
+    def _repr_html_(self) -> str:
+        return views.html.render(self._view())
+
+    def _view(self) -> View:
+        facts = {
+            "Compute capability": "{}.{}".format(*self.compute_capability),
+            "Memory": f"{scaled(self.total_memory, 'B')} at {scaled(self._card.bandwidth, 'B/s')}",
+            "Multiprocessors": f"{self._card.processors} at {scaled(self._card.hertz, 'Hz')}",
+        }
+        known = {name: value for name, value in self.info().items() if isinstance(value, int)}
+        rows: list[dict[str, Cell]] = [
+            {"Name": name, "Value": Figure(f"{value:,}")} for name, value in known.items()
+        ]
+        return View(f"GPU {self.index}: {self.name}", facts, [Table("Attributes", rows, True)])

@@ -1,0 +1,62 @@
+"""The card as which a session displays."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from cuonnx.api.providers import CUDA
+from cuonnx.api.runner import Runner
+from cuonnx.frontend.model import Declaration, ModelMetadata
+from cuonnx.views.parts import Cell, Figure, Table, View, counted, scaled, typed
+
+
+def summary(runner: Runner, path: str | None, metadata: ModelMetadata) -> View:
+    graph = runner.graph
+    nodes = [node for inner in graph.with_subgraphs() for node in inner.nodes]
+    weights = [x for inner in graph.with_subgraphs() for x in inner.initializers.values()]
+    weights += [x for node in nodes for x in node.attributes.values() if isinstance(x, np.ndarray)]
+    count, size = sum(x.size for x in weights), sum(x.nbytes for x in weights)
+    facts = {
+        "Size": f"{counted(len(nodes), 'node')}, {scaled(count, '')} weights, {scaled(size, 'B')}",
+        "Device": _device(runner),
+        "Memory": _memory(runner),
+    }
+    operators = Counter(node.label.op_type for node in nodes).most_common()
+    sections = [
+        Table("Inputs", _rows(d for d in graph.inputs if d.name not in graph.initializers)),
+        Table("Outputs", _rows(graph.outputs)),
+        Table("Operators", [{"Name": a, "Nodes": Figure(f"{n:,}")} for a, n in operators], True),
+    ]
+    return View(f"cuonnx session: {path or metadata.graph_name}", facts, sections)
+
+
+def _device(runner: Runner) -> str:
+    device, options = runner.engine.device, next(iter(runner.providers.values()))
+    parts = ["CPU, through NumPy"]
+    if device:
+        parts = [f"GPU {runner.providers[CUDA]['device_id']}", device.card.name]
+        parts += ["TF32"] * device.target.tf32
+    if (precision := options.get("precision", "fp32")) != "fp32":
+        parts.append(f"float32 runs as {precision}")
+    return ", ".join(parts)
+
+
+def _memory(runner: Runner) -> str:
+    if not runner.executor.is_open:
+        return "none: the session is closed"
+    if not (gpu := runner.engine.gpu):
+        return "none on a GPU"
+    weights, arena = (scaled(part.size, "B") for part in (gpu.weights, gpu.arena))
+    return f"{weights} of weights and an arena of {arena} on the GPU, so far"
+
+
+def _rows(values: Iterable[Declaration]) -> list[dict[str, Cell]]:
+    def spelled(declared: Declaration) -> str:
+        if declared.shape is None or not declared.type.startswith("tensor("):
+            return declared.type
+        return typed("string" if "string" in declared.type else declared.dtype, declared.shape)
+
+    return [{"Name": declared.name, "Type": spelled(declared)} for declared in values]

@@ -1,0 +1,44 @@
+"""A model of one node, from the arguments of a call in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from cuonnx.errors import InvalidArgument
+
+
+def one_node(op_type: str, present: Sequence[bool], options: Mapping[str, Any]) -> onnx.ModelProto:
+    """Its inputs are "input 0" and so on, of any type. `options` are mostly its attributes."""
+    attributes = dict(options)
+    try:
+        domain = attributes.pop("domain", "")
+        opset = attributes.pop("opset", 1 if domain else onnx.defs.onnx_opset_version())
+        count = attributes.pop("outputs", None) or attributes.get("num_outputs")
+        if not count and onnx.defs.has(op_type, opset, domain):
+            count = onnx.defs.get_schema(op_type, opset, domain).min_output
+        inputs = [f"input {n}" * is_there for n, is_there in enumerate(present)]
+        outputs = [f"output {n}" for n in range(max(count or 1, 1))]
+        node = helper.make_node(op_type, inputs, outputs, op_type, domain=domain)
+        node.attribute.extend(
+            _attribute(*pair) for pair in attributes.items() if pair[1] is not None
+        )
+        graph = onnx.GraphProto(
+            node=[node],
+            input=[onnx.ValueInfoProto(name=name) for name in inputs if name],
+            output=[onnx.ValueInfoProto(name=name) for name in outputs],
+        )
+        return onnx.ModelProto(graph=graph, opset_import=[helper.make_opsetid(domain, opset)])
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"these arguments make no {op_type} node: {error}") from None
+
+
+def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+    if isinstance(value, np.ndarray):
+        value = onnx.numpy_helper.from_array(value)
+    is_empty = isinstance(value, list | tuple) and not value
+    return helper.make_attribute(name, value, None, onnx.AttributeProto.INTS if is_empty else None)

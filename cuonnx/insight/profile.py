@@ -1,0 +1,214 @@
+"""`session.profile`: where the time of a call goes, and how near the card's limits it comes."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, count
+from pathlib import Path
+from typing import Any
+
+from cuonnx.compiler import Target
+from cuonnx.errors import Fail
+from cuonnx.insight import timing
+from cuonnx.insight.steps import Runner, Step, Watcher
+from cuonnx.ir.dtypes import FLOAT16, FLOAT32
+from cuonnx.ir.origins import Label
+from cuonnx.runtime.call import Observer, Work
+from cuonnx.runtime.card import Card
+from cuonnx.runtime.compiled import CompiledStage
+from cuonnx.runtime.engine import Engine
+from cuonnx.runtime.evaluated import EvaluatedStage
+from cuonnx.views import Report
+from cuonnx.views.parts import Cell, Figure, Table, View, brief, counted, duration, scaled
+
+_SLOWEST = 12  # launches that are shown unfolded
+_COPIES = [Step("copy in", "transfer", (), ()), Step("copy out", "transfer", (), ())]
+
+
+class Profile(Report):
+    def __init__(self, watcher: _Timer, call_seconds: float) -> None:
+        device = watcher.engine.device
+        self.call_ms = 1e3 * call_seconds
+        self.launches: list[dict[str, Any]] = []
+        self._card = device.card if device else None
+        by_node: dict[Label, float] = defaultdict(float)
+        numbers = count()  # as `explain` has them
+        for runner, steps in watcher.steps.items():
+            for step, seconds in watcher.timed.get(runner, [(steps[0], 0.0)] if steps else []):
+                ms = 1e3 * seconds * (turns := watcher.turns[runner])
+                self.launches.append(
+                    {
+                        "step": None if step in _COPIES else next(numbers),
+                        "kind": step.kind,
+                        "tier": step.tier,
+                        "nodes": [node.path for node in step.nodes],
+                        "turns": turns,
+                        "ms": ms,
+                        **_rates(step, seconds, self._card, device.target if device else None),
+                    }
+                )
+                for node in step.nodes:
+                    by_node[node] += ms / len(step.leads) if node in step.leads else 0
+        self.nodes = [{"node": n.path, "operator": n.op_type, "ms": t} for n, t in by_node.items()]
+        self.total_ms: float = sum(launch["ms"] for launch in self.launches)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("call_ms", "total_ms", "launches", "nodes")}
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the launches, end to end, for chrome://tracing or Perfetto."""
+        lengths = [1e3 * launch["ms"] for launch in self.launches]
+        events = [
+            {"name": launch["kind"], "cat": launch["tier"], "ph": "X", "pid": 0, "tid": 0}
+            | {"ts": end - length, "dur": length, "args": launch}
+            for launch, length, end in zip(self.launches, lengths, accumulate(lengths), strict=True)
+        ]
+        try:
+            Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
+        except OSError as error:
+            raise Fail(f"cannot write the trace {path}: {error.strerror}") from None
+
+    def _view(self) -> View:
+        copies = sum(launch["ms"] for launch in self.launches if launch["tier"] == "transfer")
+        steps = counted(sum(launch["tier"] != "transfer" for launch in self.launches), "step")
+        facts = {
+            "Call": f"{duration(self.call_ms)}, as measured from outside",
+            "Work": f"{duration(self.total_ms - copies)} in {steps}",
+        }
+        if card := self._card:
+            facts["Copies"] = f"{duration(copies)}, with the host's part in them"
+            facts["Limits"] = _limits(card)
+        longest = max((launch["ms"] for launch in self.launches), default=0)
+        rows = [_row(launch, longest) for launch in self.launches]
+        slowest = sorted(self.launches, key=lambda launch: -launch["ms"])[:_SLOWEST]
+        sections = [
+            Table("By kind", self._totals("Kind", self.launches, "kind") if card else []),
+            Table("By operator", self._totals("Operator", self.nodes, "operator"), bool(card)),
+            Table(
+                "Slowest steps", [_row(x, longest) | {"Nodes": brief(x["nodes"])} for x in slowest]
+            ),
+            Table("All steps", rows, folded=True),
+            Table("All nodes", self._totals("Node", self.nodes, "node"), folded=True),
+        ]
+        return View(f"Time of one call on {card.name if card else 'the CPU'}", facts, sections)
+
+    def _totals(
+        self, title: str, records: Iterable[Mapping[str, Any]], key: str
+    ) -> list[dict[str, Cell]]:
+        groups: dict[str, list[float]] = defaultdict(list)
+        for record in records:
+            groups[record[key]].append(record["ms"])
+        shares = {name: sum(times) / (self.total_ms or 1) for name, times in groups.items()}
+        return [
+            {
+                title: name,
+                "Count": Figure(f"{len(groups[name]):,}") if key != "node" else "",
+                "Time": Figure(duration(sum(groups[name]))),
+                "Share": Figure(f"{shares[name]:.1%}", shares[name]),
+            }
+            for name in sorted(shares, key=shares.__getitem__, reverse=True)
+        ]
+
+
+def profile(engine: Engine, run: Callable[[Observer | None], object]) -> Profile:
+    for _ in range(2):  # The first compiles, and the second captures.
+        run(None)
+    call_seconds = timing.time_on_host(lambda: run(None))
+    run(watcher := _Timer(engine))
+    return Profile(watcher, call_seconds)
+
+
+class _Timer(Watcher):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.timed: dict[object, list[tuple[Step, float]]] = {}
+
+    def first_ran(self, runner: Runner, work: Work) -> None:
+        steps = self.steps[runner]
+        if isinstance(runner, CompiledStage):
+            steps, seconds = [_COPIES[0], *steps, _COPIES[1]], self._compiled(runner, work)
+        else:
+            seconds = timing.medians(lambda: _evaluated(runner, work, steps))
+        self.timed[runner] = [*zip(steps, seconds, strict=True)]
+
+    def _compiled(self, stage: CompiledStage, work: Work) -> list[float]:
+        gpu, bucket = self.engine.gpu, stage.latest_bucket
+        assert gpu
+
+        def waited_for(copy: Callable[[], object]) -> float:
+            def complete() -> None:
+                copy()
+                gpu.finish(always=True)
+
+            return timing.time_on_host(complete)
+
+        stage.run(*work, warm_up=False, lap=lambda *_: None)  # for Nsight, in named ranges
+        gpu.finish(always=True)
+        return [
+            waited_for(lambda: stage.copy_in(bucket, work.values, work.sizes)),
+            *timing.time_launches(gpu.device, [bound.launch for bound in bucket.launches.values()]),
+            waited_for(lambda: stage.copy_out(bucket, work.sizes, work.to_host)),
+        ]
+
+
+def _evaluated(stage: EvaluatedStage, work: Work, steps: Sequence[Step]) -> list[float]:
+    seconds: Counter[str] = Counter()
+    last = 0
+
+    def lap(origins: Sequence[str], on_gpu: bool) -> None:
+        nonlocal last
+        seconds.update(dict.fromkeys(origins, time.perf_counter_ns() - last))
+        last = time.perf_counter_ns()
+
+    stage.run(*work, warm_up=False, lap=lap)
+    return [seconds[step.nodes[0]] / 1e9 for step in steps]
+
+
+def _rates(step: Step, seconds: float, card: Card | None, target: Target | None) -> dict[str, Any]:
+    """What is not known is None."""
+    rates: dict[str, Any] = dict.fromkeys(
+        ["bytes", "flops", "bytes_per_s", "flops_per_s", "of_peak_bandwidth", "of_peak_flops"]
+    )
+    if cost := step.cost:
+        rates.update(bytes=cost.bytes, flops=cost.operations)
+    if cost and card and target and seconds:
+        rates.update(bytes_per_s=cost.bytes / seconds, flops_per_s=cost.operations / seconds)
+        is_coarse = cost.dtype.itemsize == 1 or target.is_coarse(cost.dtype)
+        if peak := card.peak(cost.dtype, on_tensor_cores=cost.suits_tensor_cores and is_coarse):
+            rates["of_peak_flops"] = rates["flops_per_s"] / peak
+        if card.bandwidth:
+            rates["of_peak_bandwidth"] = rates["bytes_per_s"] / card.bandwidth
+    return rates
+
+
+def _limits(card: Card) -> str:
+    half, single = (card.peak(t, on_tensor_cores=t == FLOAT16) for t in (FLOAT16, FLOAT32))
+    limits = [scaled(card.bandwidth, "B/s")]
+    if half and single:
+        limits += [
+            f"{scaled(half, 'FLOP/s')} in float16 products",
+            f"{scaled(single, 'FLOP/s')} plain",
+        ]
+    return "; ".join(limits)
+
+
+def _row(launch: Mapping[str, Any], longest: float) -> dict[str, Cell]:
+    def rate(name: str, unit: str, limit: str) -> Cell:
+        if not launch[name]:
+            return ""
+        share = "" if launch[limit] is None else f" ({launch[limit]:.0%})"
+        return Figure(scaled(launch[name], unit) + share)
+
+    return {
+        "#": "" if launch["step"] is None else Figure(str(launch["step"])),
+        "Kind": launch["kind"],
+        "Turns": Figure(f"{launch['turns']:,}") if launch["turns"] > 1 else "",
+        "Time": Figure(duration(launch["ms"]), launch["ms"] / (longest or 1)),
+        "Memory (of peak)": rate("bytes_per_s", "B/s", "of_peak_bandwidth"),
+        "Arithmetic (of peak)": rate("flops_per_s", "FLOP/s", "of_peak_flops"),
+        "Nodes": launch["nodes"],
+    }

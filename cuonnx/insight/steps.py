@@ -1,0 +1,130 @@
+"""Watches one call, and notes each step of it: a launch, or a node that is evaluated."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from cuonnx.compiler import calls, packing
+from cuonnx.compiler.plan import Launch, Plan, call_of, nodes_of, tensors_of
+from cuonnx.compiler.stages import Tier
+from cuonnx.insight.costs import Cost, Sizes, cost_of
+from cuonnx.ir import graph, origins
+from cuonnx.ir import primitives as p
+from cuonnx.ir.custom import CustomKernel
+from cuonnx.ir.origins import Label
+from cuonnx.ir.program import Segment
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.source import Code
+from cuonnx.runtime.call import Call, Work
+from cuonnx.runtime.compiled import CompiledStage
+from cuonnx.runtime.engine import Engine
+from cuonnx.runtime.evaluated import EvaluatedStage
+from cuonnx.views.parts import typed
+
+Runner = CompiledStage | EvaluatedStage
+
+_KINDS = {
+    calls.Linear: "product",
+    packing.PackedLinear: "product",
+    packing.ByteProduct: "product",
+    calls.TiledConv: "convolution",
+    calls.Depthwise: "convolution",
+    CustomKernel: "custom kernel",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: str
+    tier: str  # compiled, cupy, numpy or python
+    nodes: Sequence[Label]
+    leads: Sequence[Label]  # those that its time is put down to
+    reason: str = ""  # why it is not in the session's best tier
+    results: Sequence[str] = ()
+    codes: Sequence[Code] = ()
+    library: str = ""
+    cost: Cost | None = None
+
+
+class Watcher:
+    """A `runtime.call.Observer`. What a loop repeats is noted in its first turn, and counted."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.steps: dict[object, list[Step]] = {}  # by what runs them
+        self.turns: Counter[object] = Counter()
+        self._procedure: Segment | None = None  # It runs after the stages of its segment.
+
+    def entering(self, segment: Segment, call: Call) -> None:
+        self._note_procedure()
+        self._procedure = segment if segment.procedure else None
+
+    def ran(self, runner: Runner, work: Work) -> None:
+        self.turns[runner] += 1
+        if runner not in self.steps:
+            sizes = Sizes(work.sizes)
+            if isinstance(runner, CompiledStage):
+                self.steps[runner] = [*_launches(runner, sizes)]
+            else:
+                self.steps[runner] = [*self._nodes(runner, sizes)]
+            self.first_ran(runner, work)
+
+    def first_ran(self, runner: Runner, work: Work) -> None:
+        """For a subclass."""
+
+    def _note_procedure(self) -> None:
+        if segment := self._procedure:
+            nodes = [segment.origin] if isinstance(segment.origin, Label) else []
+            reason = segment.fallback if self.engine.device else ""
+            step = Step(nodes[0].op_type, "python", nodes, nodes, reason)
+            self.steps.setdefault(segment.procedure, [step])
+            self.turns[segment.procedure] += 1
+
+    def _nodes(self, runner: EvaluatedStage, sizes: Sizes) -> Iterator[Step]:
+        stage = runner.stage
+        order = graph.ordered(stage.outputs, stop=lambda x: x.static)
+        lasts = {x.origin: x for x in order if not isinstance(x.op, p.Input)}
+        usual = ""
+        if self.engine.device and stage.tier == Tier.NUMPY and not stage.reasons:
+            usual = "it works on sizes, which the host has"
+        for origin, x in lasts.items():
+            if nodes := origins.nodes([x]):
+                reason, results = stage.reasons.get(origin, usual), [_described(x, sizes)]
+                yield Step(nodes[0].op_type, stage.tier.name.lower(), nodes, nodes, reason, results)
+
+
+def _launches(stage: CompiledStage, sizes: Sizes) -> Iterator[Step]:
+    plan = stage.plan
+    working = {node for launch in plan.launches for node in nodes_of(launch)}
+    for launch, bound in zip(plan.launches, stage.latest_bucket.launches.values(), strict=True):
+        call, tensors = call_of(launch), tensors_of(launch)
+        # A view of a Call's result has the name of a node that the Call has already done.
+        views = [n for n in origins.nodes(_views_read(call) + tensors) if n not in working]
+        nodes = nodes_of(launch)
+        yield Step(
+            _kind(launch),
+            "compiled",
+            nodes + views,
+            origins.leads([call]) if call else nodes,
+            results=[_described(x, sizes, plan) for x in launch.writes],
+            codes=bound.codes,
+            library=bound.library,
+            cost=cost_of(launch, plan, sizes),
+        )
+
+
+def _views_read(call: Tensor | None) -> list[Tensor]:
+    return graph.ordered(call.args if call else (), stop=lambda x: not isinstance(x.op, p.View))
+
+
+def _kind(launch: Launch) -> str:
+    if call := call_of(launch):
+        return _KINDS.get(type(call.op), type(call.op).__name__.lower())
+    reduces = any(isinstance(x.op, p.Reduce) for x in tensors_of(launch))
+    return "reduction" if reduces else "elementwise"
+
+
+def _described(x: Tensor, sizes: Sizes, plan: Plan | None = None) -> str:
+    return typed(plan.storage[x] if plan else x.dtype, map(sizes, x.shape))

@@ -1,0 +1,63 @@
+"""Inference on Ray Data, with one session for each worker. It needs the extra `ray`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cuonnx.api.feeds import check_names, from_numbers
+from cuonnx.api.options import SessionOptions
+from cuonnx.api.providers import CPU, CUDA
+from cuonnx.api.session import InferenceSession
+from cuonnx.errors import InvalidArgument
+from cuonnx.ir.dtypes import Array
+
+__all__ = ["Predictor"]
+
+
+class Predictor:
+    """For `Dataset.map_batches`. It adds the model's outputs to the columns that are no inputs.
+
+    A worker that Ray has given a GPU uses it or fails. Any other uses the CPU.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        *,
+        columns: Mapping[str, str] | None = None,
+        outputs: Sequence[str] | None = None,
+        sess_options: SessionOptions | None = None,
+        provider_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`columns` names the column of each input that has another name."""
+        import ray
+
+        provider = CUDA if ray.is_initialized() and ray.get_gpu_ids() else CPU
+        chosen = [(provider, provider_options or {})]
+        self.session = InferenceSession(model, sess_options, chosen, enable_fallback=False)
+        runner = self.session._runner
+        check_names("input", columns or {}, runner.feeds.names)
+        self._columns = {x.name: x.name for x in self.session.get_inputs()} | dict(columns or {})
+        self._types = {declared.name: declared for declared in runner.graph.inputs}
+        self._outputs = runner.outputs(outputs)
+
+    def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        feeds = {name: self._feed(name, batch) for name in self._columns}
+        others = {name: batch[name] for name in batch if name not in self._columns.values()}
+        return others | dict(
+            zip(self._outputs, self.session.run(self._outputs, feeds), strict=True)
+        )
+
+    def _feed(self, name: str, batch: Mapping[str, Array]) -> Array:
+        """Ray makes float64 and int64 of Python's numbers, and objects of its lists."""
+        if (column := self._columns[name]) not in batch:
+            raise InvalidArgument(f"input {name!r} needs a column {column!r}, among {list(batch)}")
+        try:
+            rows = np.asarray(batch[column])
+            return from_numbers(rows.tolist() if rows.dtype.hasobject else rows, self._types[name])
+        except ValueError as error:
+            raise InvalidArgument(f"column {column!r} makes no input {name!r}: {error}") from None

@@ -1,0 +1,89 @@
+"""The arguments of the `cuonnx` command."""
+
+from __future__ import annotations
+
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError
+from pathlib import Path
+
+import cuonnx
+
+
+def parser() -> ArgumentParser:
+    top = ArgumentParser(prog="cuonnx", description=cuonnx.__doc__)
+    top.add_argument("--version", action="version", version=f"cuonnx {cuonnx.__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="command")
+    printing, model = _printing(), _model()
+
+    def command(name: str, does: str, *parents: ArgumentParser) -> ArgumentParser:
+        return commands.add_parser(name, help=does, description=does, parents=parents)
+
+    run = command("run", "run a model once", model, printing)
+    run.add_argument(
+        "-o", "--output", action="append", metavar="NAME", help="any tensor; repeatable"
+    )
+    run.add_argument("--save", type=_new_file, metavar="FILE.npz", help="write the results")
+
+    bench = command("bench", "time a model beside onnxruntime", model, printing)
+    bench.add_argument("--seconds", type=_amount, default=2, help="of calls to time (default: 2)")
+    bench.add_argument("--plot", type=_new_file, metavar="FILE.png", help="draw the times")
+
+    command("explain", "show the launches of a call, and their CUDA", model, printing)
+
+    profile = command("profile", "time each launch and node", model, printing)
+    profile.add_argument(
+        "--trace", type=_new_file, metavar="FILE.json", help="write a Chrome trace"
+    )
+
+    compare = command("compare", "find where results go wrong", model, printing)
+    compare.add_argument("--against", choices=["numpy", "onnxruntime"], default="numpy")
+    compare.add_argument("--tolerance", type=_amount, default=1e-2, help="relative (default: 0.01)")
+
+    command("doctor", "check the driver and the CUDA libraries", printing)
+    cache = command("cache", "show or clear the disk cache", printing)
+    cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    command("demo", "run a small built-in model")
+
+    execute = command("exec", "run a Python script with cuonnx as its onnxruntime")
+    execute.add_argument(
+        "--force-gpu",
+        action="store_true",
+        help="use the GPU even where the script asks for the CPU",
+    )
+    execute.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
+    execute.add_argument("script")
+    execute.add_argument("arguments", nargs=REMAINDER, help="those of the script")
+    return top
+
+
+def _printing() -> ArgumentParser:
+    shared = ArgumentParser(add_help=False)
+    shared.add_argument("--json", action="store_true", help="print all of it as JSON")
+    shared.add_argument("--full", action="store_true", help="print the long parts too")
+    return shared
+
+
+def _model() -> ArgumentParser:
+    shared = ArgumentParser(add_help=False)
+    shared.add_argument("model", help="an ONNX file")
+    for flags, form, meaning in (
+        (["-i", "--input"], "FILE", "inputs as FILE.npz, FILE.npy or NAME=FILE.npy"),
+        (["--shape"], "NAME=1x128", "make up an input of this shape"),
+        (["--keep-fp32"], "NODE", "exempt a node from --precision"),
+    ):
+        meaning += "; repeatable"
+        shared.add_argument(*flags, action="append", default=[], metavar=form, help=meaning)
+    shared.add_argument("--precision", choices=["fp32", "fp16", "bf16"], default="fp32")
+    shared.add_argument("--cpu", action="store_true", help="use NumPy even if there is a GPU")
+    return shared
+
+
+def _new_file(name: str) -> Path:
+    if (path := Path(name)).is_dir() or not path.parent.is_dir():
+        raise ArgumentTypeError(f"{name} is not the name of a file in a folder that exists")
+    return path
+
+
+def _amount(text: str) -> float:
+    if not 0 <= (number := float(text)) < float("inf"):
+        raise ArgumentTypeError(f"{text} is not a number from 0 up")
+    return number

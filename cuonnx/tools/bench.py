@@ -1,0 +1,156 @@
+"""`cuonnx bench`: one model on cuonnx and on onnxruntime, each in a fresh process."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from collections.abc import Mapping
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import cuonnx
+from cuonnx.api.comparing import real_onnxruntime
+from cuonnx.api.providers import CPU, CUDA, Choice
+from cuonnx.errors import Error, Fail, InvalidArgument
+from cuonnx.insight.compare import measured
+from cuonnx.ir.dtypes import Array
+from cuonnx.ir.values import Value
+from cuonnx.views import Report
+from cuonnx.views.parts import Alert, Cell, Figure, Table, View, duration, typed
+
+_PERCENTILES = (50, 90, 99)
+_LEAST_CALLS = 5
+_WARM_UPS = 3
+
+
+class _Job(NamedTuple):
+    path: str
+    feeds: Mapping[str, Array]
+    providers: Choice
+    seconds: float
+
+
+class _Timed(NamedTuple):
+    version: str
+    provider: str
+    first_ms: float
+    ms: list[float]
+    outputs: list[Value]
+
+
+class Bench(Report):
+    def __init__(
+        self, path: str, feeds: Mapping[str, Array], providers: Choice, seconds: float
+    ) -> None:
+        self._job = _Job(path, feeds, providers, seconds)
+        self._timed, self._failure = {"cuonnx": _in_a_process("cuonnx", self._job)}, ""
+        try:
+            self._timed["onnxruntime"] = _in_a_process("onnxruntime", self._job)
+        except Error as error:
+            self._failure = str(error)
+
+    def to_dict(self) -> dict[str, Any]:
+        engines = {
+            name: {"version": timed.version, "provider": timed.provider, "calls": len(timed.ms)}
+            | {f"p{n}_ms": float(np.percentile(timed.ms, n)) for n in _PERCENTILES}
+            | {"first_result_ms": timed.first_ms}
+            for name, timed in self._timed.items()
+        }
+        inputs = {name: typed(x.dtype, x.shape) for name, x in self._job.feeds.items()}
+        figures = {"model": self._job.path, "inputs": inputs, "engines": engines}
+        if self._failure:
+            return figures | {"peer_failure": self._failure}
+        ours, theirs = self._timed.values()
+        pairs = zip(ours.outputs, theirs.outputs, strict=True)
+        return figures | {
+            "speedup": float(np.median(theirs.ms) / np.median(ours.ms)),
+            "error": max((measured(*pair)["error"] for pair in pairs), default=0.0),
+        }
+
+    def plot(self, path: Path) -> None:
+        from matplotlib.figure import Figure
+
+        axes = Figure((7, 3.5), layout="constrained").subplots()
+        for name, timed in self._timed.items():
+            median = duration(float(np.median(timed.ms)))
+            axes.ecdf(timed.ms, label=f"{name}, {timed.provider}: {median}")
+        axes.set(xscale="log", xlabel="milliseconds", ylabel="share of calls that took no longer")
+        axes.set_title(Path(self._job.path).name, parse_math=False)
+        axes.grid(alpha=0.3, which="both")
+        axes.figure.legend(loc="outside lower center", frameon=False)
+        try:
+            axes.figure.figure.savefig(path, dpi=150)
+        except (OSError, ValueError) as error:
+            raise Fail(f"cannot write the plot {path}: {error}") from None
+
+    def _view(self) -> View:
+        figures = self.to_dict()
+        facts = {"Inputs": ", ".join(f"{name} {kind}" for name, kind in figures["inputs"].items())}
+        if self._failure:
+            facts["onnxruntime"] = Alert(self._failure)
+        else:
+            facts["Agreement"] = f"relative error {figures['error']:.1e}"
+            facts["Speed"] = f"cuonnx is {figures['speedup']:.2f} times as fast, by the median"
+            if len({timed.provider for timed in self._timed.values()}) > 1:
+                facts["Speed"] += ", but the two did not use the same provider"
+        rows: list[dict[str, Cell]] = [
+            {"Engine": f"{name} {engine['version']}", "Provider": engine["provider"]}
+            | {"First result": Figure(duration(engine["first_result_ms"]))}
+            | {f"p{n}": Figure(duration(engine[f"p{n}_ms"])) for n in _PERCENTILES}
+            | {"Calls": Figure(f"{engine['calls']:,}")}
+            for name, engine in figures["engines"].items()
+        ]
+        return View(self._job.path, facts, [Table("run, with NumPy arrays in and out", rows)])
+
+
+def check_plot(path: Path) -> None:
+    """So that no measurement is made in vain."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise Fail("--plot needs matplotlib: pip install matplotlib") from None
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise InvalidArgument(f"the name of a plot must end like .png, .svg or .pdf, unlike {path}")
+
+
+def _in_a_process(engine: str, job: _Job) -> _Timed:
+    """Otherwise the first engine would start CUDA for the second."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        try:
+            return fresh.submit(_cuonnx if engine == "cuonnx" else _onnxruntime, job).result()
+        except BrokenExecutor:
+            raise Fail(f"the process that ran {engine} has died") from None
+
+
+def _cuonnx(job: _Job) -> _Timed:
+    return _measure(cuonnx, job, list(job.providers.items()))
+
+
+def _onnxruntime(job: _Job) -> _Timed:
+    ort = real_onnxruntime()
+    ort.set_default_logger_severity(3)
+    if on_gpu := CUDA in job.providers and CUDA in ort.get_available_providers():
+        ort.preload_dlls()
+    try:
+        return _measure(ort, job, [CUDA, CPU] if on_gpu else [CPU])
+    except Exception as error:  # Its exceptions have no other base.
+        raise Fail(f"it cannot run this: {error}") from None
+
+
+def _measure(engine: Any, job: _Job, providers: list[Any]) -> _Timed:
+    start = time.perf_counter()
+    session = engine.InferenceSession(job.path, providers=providers)
+    session.run(None, job.feeds)
+    first = time.perf_counter() - start
+    if engine is cuonnx:
+        session.warmup(job.feeds)
+    for _ in range(_WARM_UPS):
+        outputs = session.run(None, job.feeds)
+    ms, end = list[float](), time.perf_counter() + job.seconds
+    while (start := time.perf_counter()) < end or len(ms) < _LEAST_CALLS:
+        session.run(None, job.feeds)
+        ms.append(1e3 * (time.perf_counter() - start))
+    return _Timed(engine.__version__, session.get_providers()[0], 1e3 * first, ms, outputs)

@@ -1,0 +1,74 @@
+"""Feeds for a command: from files, or made up to fit the model."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cuonnx.api.feeds import check_names
+from cuonnx.errors import InvalidArgument, OutOfMemory
+from cuonnx.frontend.model import Declaration, Graph
+from cuonnx.ir.dtypes import FLOATS, STRING, Array
+
+
+def feeds_for(graph: Graph, files: Sequence[str], shapes: Sequence[str]) -> dict[str, Array]:
+    """A free size is what a dimension of the same name is in another input, or else 1."""
+    inputs = {declared.name: declared for declared in graph.inputs}
+    required = [d.name for d in graph.inputs if not (d.name in graph.initializers or d.is_optional)]
+    feeds = {name: array for file in files for name, array in _read(file, required).items()}
+    asked = dict(map(_shape, shapes))
+    check_names("input", [*feeds, *asked], inputs)
+    if both := sorted(feeds.keys() & asked):
+        raise InvalidArgument(f"{both} cannot have both a file and a --shape")
+    known = asked | {name: array.shape for name, array in feeds.items()}
+    named = {
+        dimension: size
+        for name, shape in known.items()
+        for dimension, size in zip(inputs[name].shape or (), shape, strict=False)
+        if isinstance(dimension, str)
+    }
+    random = np.random.default_rng(0)
+    for name in (name for name in inputs if name in [*required, *asked] and name not in feeds):
+        shape = asked[name] if name in asked else _guess(inputs[name], named)
+        feeds[name] = _made_up(inputs[name], shape, random)
+    return feeds
+
+
+def _read(argument: str, required: Sequence[str]) -> dict[str, Array]:
+    name, _, path = argument.rpartition("=") if argument.endswith(".npy") else ("", "", argument)
+    try:
+        if not isinstance(loaded := np.load(path), np.ndarray):
+            with loaded:
+                return dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InvalidArgument(f"cannot read {path} as a .npy or .npz file: {error}") from None
+    if not name and len(required) != 1:
+        raise InvalidArgument(f"say which of {list(required)} this is, as in NAME={path}")
+    return {name or required[0]: loaded}
+
+
+def _shape(argument: str) -> tuple[str, tuple[int, ...]]:
+    if not (match := re.fullmatch(r"(.+)=(\d+(?:x\d+)*)?", argument, re.DOTALL)):
+        raise InvalidArgument(f"a shape is written like input_ids=1x128, not {argument!r}")
+    return match[1], tuple(map(int, re.findall(r"\d+", match[2] or "")))
+
+
+def _guess(declared: Declaration, named: Mapping[str, int]) -> tuple[int, ...]:
+    if declared.shape is None:
+        raise InvalidArgument(f"the model gives no rank for {declared.name!r}; give it a --shape")
+    return tuple(n if isinstance(n, int) else named.get(n or "", 1) for n in declared.shape)
+
+
+def _made_up(declared: Declaration, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Integers are 1, which is valid as a token, a mask and a length."""
+    if declared.dtype is None or declared.is_sequence:
+        raise InvalidArgument(f"{declared.name!r} is a {declared.type}, which cannot be made up")
+    try:
+        if declared.dtype in FLOATS:
+            return random.standard_normal(shape, np.float32).astype(declared.dtype)
+        return np.full(shape, "text" if declared.dtype == STRING else 1, declared.dtype)
+    except (MemoryError, ValueError) as error:
+        raise OutOfMemory(f"{declared.name!r} cannot have the shape {shape}: {error}") from None

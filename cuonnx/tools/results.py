@@ -1,0 +1,82 @@
+"""`cuonnx run`: what a call gives, in brief."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cuonnx.errors import Fail
+from cuonnx.insight.compare import measured
+from cuonnx.ir.dtypes import STRING, Array
+from cuonnx.ir.values import Value
+from cuonnx.views import Report
+from cuonnx.views.parts import Alert, Cell, Figure, Table, View, typed
+
+_FIRST = 6  # values that are shown
+
+
+class Results(Report):
+    def __init__(
+        self, provider: str, feeds: Mapping[str, Array], results: Mapping[str, Value]
+    ) -> None:
+        self._provider = provider
+        self._arrays: dict[str, Array] = {}
+        self._inputs = {name: typed(x.dtype, x.shape) for name, x in feeds.items()}
+        for name, value in results.items():
+            if isinstance(value, list):
+                self._arrays |= {f"{name}[{n}]": element for n, element in enumerate(value)}
+            elif value is not None:
+                self._arrays[name] = value
+
+    def save(self, path: Path) -> None:
+        """A .npz file that needs no pickle. `np.savez` would take a name for its own argument."""
+        with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+            for name, array in self._arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, _plain(array), allow_pickle=False)
+        try:
+            path.write_bytes(data.getbuffer())
+        except OSError as error:
+            raise Fail(f"cannot write {path}: {error.strerror}") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        outputs = []
+        for name, array in self._arrays.items():
+            figures, first = measured(array, array), _plain(array.ravel()[:_FIRST])
+            outputs.append(
+                {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
+                | {key: figures[key] for key in ("largest", "nans", "infinities")}
+                | {"first": (first.astype(str) if first.dtype.kind == "c" else first).tolist()}
+            )
+        return {"provider": self._provider, "inputs": self._inputs, "outputs": outputs}
+
+    def _view(self) -> View:
+        inputs: list[dict[str, Cell]] = [{"Name": a, "Type": b} for a, b in self._inputs.items()]
+        outputs = [*map(_row, self.to_dict()["outputs"])]
+        sections = [Table("Inputs", inputs), Table("Outputs", outputs)]
+        return View(f"One call on {self._provider}", {}, sections)
+
+
+def _plain(array: Array) -> Array:
+    """In a type that NumPy can read by itself."""
+    if array.dtype == STRING:
+        return array.astype(str)
+    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+
+
+def _row(output: Mapping[str, Any]) -> dict[str, Cell]:
+    nonfinite = output["nans"] + output["infinities"]
+    return {
+        "Name": output["name"],
+        "Type": typed(output["dtype"], output["shape"]),
+        "Largest": Figure(f"{output['largest']:.4g}"),
+        "Not finite": Figure(Alert(f"{nonfinite:,}")) if nonfinite else "",
+        "First values": " ".join(
+            f"{x:.4g}" if type(x) is float else repr(x) for x in output["first"]
+        ),
+    }

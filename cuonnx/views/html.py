@@ -1,0 +1,66 @@
+"""A view as HTML that needs no script and no network. It is a tree, so all text gets escaped."""
+
+from __future__ import annotations
+
+from importlib import resources
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from cuonnx.views.parts import Alert, Cell, Figure, Listing, Table, View, brief, printable
+
+_MOST_NAMES = 3  # A longer list is folded.
+# Notebooks would set a name between dollar signs as a formula.
+_CLASSES = "cuonnx tex2jax_ignore mathjax_ignore"
+
+
+def render(view: View) -> str:
+    root = Element("div", {"class": _CLASSES})
+    SubElement(root, "style").text = (resources.files(__package__) / "style.css").read_text("utf-8")
+    _add(root, "div", view.title, "title")
+    facts = SubElement(root, "dl")
+    for name, value in view.facts.items():
+        _add(facts, "dt", name)
+        _add(facts, "dd", value)
+    for part in view.filled:
+        section = SubElement(root, "details", {} if part.folded else {"open": ""})
+        _add(section, "summary", part.title)
+        window = _add(section, "div", "", "window")
+        if isinstance(part, Listing):
+            SubElement(window, "pre").text = part.code
+        else:
+            _table(SubElement(window, "table"), part)
+    return tostring(root, "unicode", method="html")
+
+
+def _add(parent: Element, tag: str, text: str, kind: str = "") -> Element:
+    kind = "alert" if isinstance(text, Alert) else kind
+    element = SubElement(parent, tag, {"class": kind} if kind else {})
+    element.text = printable(text)
+    return element
+
+
+def _table(element: Element, table: Table) -> None:
+    kinds = {name: "figure" if table.is_numeric(name) else "" for name in table.columns}
+    head, body = SubElement(SubElement(element, "thead"), "tr"), SubElement(element, "tbody")
+    for name, kind in kinds.items():
+        _add(head, "th", name, kind)
+    for row in table.rows:
+        line = SubElement(body, "tr")
+        for name, kind in kinds.items():
+            _cell(line, row[name], kind)
+
+
+def _cell(line: Element, cell: Cell, kind: str) -> None:
+    if isinstance(cell, Figure):
+        element = _add(line, "td", cell.text, kind)
+        if cell.share is not None:
+            bar = _add(element, "span", "", "bar")
+            SubElement(bar, "span", style=f"width: {cell.share:.1%}")
+    elif isinstance(cell, list) and len(cell) > _MOST_NAMES:
+        names = SubElement(_add(line, "td", "", "names"), "details")
+        _add(names, "summary", brief(cell))
+        for name in cell[1:]:
+            _add(names, "div", name)
+    elif isinstance(cell, list):
+        _add(line, "td", ", ".join(cell), "names")
+    else:
+        _add(line, "td", cell, kind)

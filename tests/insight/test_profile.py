@@ -1,0 +1,102 @@
+"""What a profile counts. How near its times are to a call's is for bench/ to measure."""
+
+import json
+
+import pytest
+
+import cuonnx
+from cuonnx.insight import timing
+from cuonnx.runtime.card import Card
+from cuonnx.runtime.device import in_turn
+from tests.insight.test_explain import LAYER
+from tests.support import FLOAT_TYPES, assert_close, normal, open_session, oracle, parse
+
+FEEDS = {"x": normal((5, 16))}
+
+
+class Clockwork:
+    """A device on which each launch and each mark takes a known time."""
+
+    stream = now = 0
+    capture = staticmethod(in_turn)
+
+    def spend(self, seconds):
+        self.now += seconds
+
+    def synchronize(self):
+        self.spend(1000)
+
+    def mark(self):
+        def record(stream):
+            self.spend(50)
+            record.time = self.now
+
+        record.seconds_since = lambda earlier: record.time - earlier.time
+        return record
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 4, 13])
+def test_the_cost_of_marks_cancels(count):
+    device, seconds = Clockwork(), [n * n + 1 for n in range(count)]
+    launches = [lambda _, time=time: device.spend(time) for time in seconds]
+    assert timing.time_launches(device, launches) == seconds
+
+
+def test_records_add_up_and_leave_the_session_right(tier):
+    session = open_session(LAYER, tier)
+    profile = session.profile(FEEDS)
+    steps = [launch for launch in profile.launches if launch["tier"] != "transfer"]
+    told = session.explain(FEEDS).launches
+    assert [(x["step"], x["nodes"]) for x in steps] == [(x["step"], x["nodes"]) for x in told]
+    assert {node["node"] for node in profile.nodes} == {"product", "bias", "turn", "mish"}
+    assert sum(node["ms"] for node in profile.nodes) == pytest.approx(sum(x["ms"] for x in steps))
+    assert min(profile.call_ms, profile.total_ms) > 0
+    assert_close(session.run(None, FEEDS)[0], oracle(LAYER).run(None, FEEDS)[0])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape", "weights", "elements", "flops"),
+    [
+        ("y = MatMul(x, w)", (5, 16), (16, 8), 80 + 128 + 40, 2 * 5 * 16 * 8),
+        ("a = Mul(x, w) y = Tanh(a)", (5, 16), (16,), 80 + 16 + 80, 160),
+        ("y = Gather(x, at)", (1000, 8), (1,), 16 + 4 + 16, 0),
+        ("y = Conv(x, w)", (1, 32, 9), (8, 32, 3), 288 + 768 + 56, 2 * 56 * 96),
+        ("y = Conv<group=8>(x, w)", (1, 8, 9), (8, 1, 3), 72 + 24 + 56, 2 * 56 * 3),
+        ("y = Attention(x, x, x)", (1, 2, 5, 8), (1,), 80 + 80, 4 * 2 * 5 * 5 * 8),
+    ],
+)
+def test_bytes_and_operations_are_counted(nodes, shape, weights, elements, flops):
+    head = f"g (float{list(shape)} x) => (float[] y) <int64[2] at = {{7, 9}}>"
+    session = open_session(parse(f"{head} {{ {nodes} }}", 23, w=normal(weights)), tf32=True)
+    steps = [x for x in session.profile({"x": normal(shape)}).launches if x["bytes"]]
+    step = max(steps, key=lambda step: step["flops"])
+    assert (step["bytes"], step["flops"]) == (4 * elements, flops)
+    if seconds := step["ms"] / 1e3:
+        bandwidth = session._runner.engine.device.card.bandwidth
+        assert step["of_peak_bandwidth"] == pytest.approx(4 * elements / seconds / bandwidth)
+
+
+def test_the_peaks_of_an_a100_are_those_that_nvidia_states():
+    card = Card("A100", 80, processors=108, hertz=1.41e9, bandwidth=1.555e12)
+    half, single = FLOAT_TYPES["float16"][0], FLOAT_TYPES["float"][0]
+    peaks = [card.peak(t, on_tensor_cores=on) for t, on in [(half, 1), (single, 1), (single, 0)]]
+    assert peaks == pytest.approx([312e12, 156e12, 19.5e12], rel=0.01)
+    assert card._replace(architecture=999).peak(half, on_tensor_cores=True) is None
+
+
+def test_the_trace_lays_the_launches_end_to_end(tmp_path):
+    profile = open_session(LAYER).profile(FEEDS)
+    profile.save_trace(path := tmp_path / "trace.json")
+    events = json.loads(path.read_text())["traceEvents"]
+    assert [event["name"] for event in events] == ["copy in", "product", "elementwise", "copy out"]
+    assert events[-1]["ts"] + events[-1]["dur"] == pytest.approx(1e3 * profile.total_ms)
+    with pytest.raises(cuonnx.Fail, match="cannot write"):
+        profile.save_trace(tmp_path / "nowhere/trace.json")
+
+
+def test_launches_are_named_for_nsight():
+    session, names = open_session(LAYER), []
+    device = session._runner.engine.device
+    device.named_range = lambda name, real=device.named_range: names.append(name) or real(name)
+    session.profile(FEEDS)
+    assert names == ["product, bias", "mish"]
