@@ -38,9 +38,9 @@ def halved(model: str, work: Path):
         profiles.append([NAMES[model], batch])
         for xp in (lambda array: array, cupy.asarray):
             profile = sessions[half].profile({k: xp(x) for k, x in half.feeds(batch).items()})
-            copies = sum(x["ms"] for x in profile.launches if x["tier"] == "transfer")
-            share = f"{profile.total_ms / profile.call_ms:.0%}"
-            profiles[-1] += [profile.call_ms, profile.total_ms - copies, copies, share]
+            launches = sum(x["ms"] for x in profile.launches if x["tier"] == "compiled")
+            shares = (f"{ms / profile.call_ms:.0%}" for ms in (launches, profile.total_ms))
+            profiles[-1] += [profile.call_ms, *shares]
     return {"options": options, "profiles": profiles}
 
 
@@ -56,7 +56,7 @@ def main() -> None:
     results = [figures for _, figures in measure_all(workers)]
     headers = {
         "options": "Model|Batch|`run`|Export|Extra|On the GPU|Export|Extra|Error",
-        "profiles": "Model|Batch|`run`|Launches|Copies|Sum|On the GPU|Launches|Copies|Sum",
+        "profiles": "Model|Batch|`run`|Launches|All parts|On the GPU|Launches|All parts",
     }
     print(f"\nOn one {jobs.card()}")
     for name, header in headers.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,19 +44,30 @@ def _run(
 ) -> list[Value]:
     if not isinstance(inputs, list | tuple):
         raise InvalidArgument(f"the inputs must be a list, not {type(inputs).__name__}")
-    model = one_node(op_type, [x is not None for x in inputs], attributes)
-    for declared, x in zip(model.graph.input, (x for x in inputs if x is not None), strict=True):
-        if isinstance(x, list) and all(hasattr(element, "shape") for element in x) and x:
-            declared.type.sequence_type.SetInParent()
-    (opset,) = model.opset_import
-    operator = ops.find(opset.domain, op_type, opset.version)
-    session = _session(model.SerializeToString(), operator, gpu_only)
+    try:  # Unlike a repr, a pickle tells any two arrays apart.
+        options = pickle.dumps(attributes)
+        operator = ops.find(attributes.get("domain", ""), op_type, 2**31)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InvalidArgument(f"these arguments make no {op_type} node: {error}") from None
+    session = _session(op_type, tuple(map(_kind, inputs)), options, operator, gpu_only)
     return session.run(None, {f"input {n}": x for n, x in enumerate(inputs) if x is not None})
 
 
+def _kind(value: Any) -> str:
+    if isinstance(value, list) and value and all(hasattr(x, "shape") for x in value):
+        return "sequence"
+    return "" if value is None else "tensor"
+
+
 @functools.lru_cache(_MOST_SESSIONS)
-def _session(model: bytes, operator: object, gpu_only: bool) -> InferenceSession:
+def _session(
+    op_type: str, kinds: tuple[str, ...], attributes: bytes, operator: object, gpu_only: bool
+) -> InferenceSession:
     """`operator` is in the key because a user may register theirs anew."""
+    model = one_node(op_type, [*map(bool, kinds)], pickle.loads(attributes))
+    for declared, kind in zip(model.graph.input, filter(None, kinds), strict=True):
+        if kind == "sequence":
+            declared.type.sequence_type.SetInParent()
     options = SessionOptions()
     options.add_session_config_entry(NO_CPU_FALLBACK, str(int(gpu_only)))
-    return InferenceSession(model, options)
+    return InferenceSession(model.SerializeToString(), options)

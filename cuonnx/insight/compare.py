@@ -55,14 +55,14 @@ class Comparison(Report):
 
     def _view(self) -> View:
         worst = max((record["error"] for record in self.outputs), default=0)
-        verdict = f"agree, to {worst:.1e}" if self.agrees else Alert(f"differ, by {worst:.1e}")
+        verdict = f"agree, to {worst:.1e}" if self.agrees else Alert(f"differ, {_by(worst)}")
         facts = {
             "Outputs": verdict,
             "First divergence": f"none above {self.tolerance:g}",
             "First NaN or infinity": "none",
         }
         if record := self.first_divergence:
-            facts["First divergence"] = Alert(f"{_node(record)}, by {record['error']:.1e}")
+            facts["First divergence"] = Alert(f"{_node(record)}, {_by(record['error'])}")
         elif not self.agrees:
             facts["First divergence"] = Alert(
                 "none node by node: it takes fusion to bring it about"
@@ -171,6 +171,10 @@ def _numbers(value: Value) -> Array:
 
 def _largest(numbers: Array) -> float:
     return float(np.abs(numbers).max(initial=0))
+
+
+def _by(error: float) -> str:
+    return f"by {error:.1e}" if error < math.inf else "past all measure"
 
 
 def _node(record: Mapping[str, Any]) -> str:

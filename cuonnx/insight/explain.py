@@ -115,7 +115,7 @@ class _Explainer(Watcher):
 def _names(tensors: Sequence[Tensor]) -> list[str]:
     """Each is called after the node that makes it."""
     return [
-        f"input {x.op.key}" if isinstance(x.op, Input) else "+".join(n.path for n in leads([x]))
+        f"input {x.op.key}" if isinstance(x.op, Input) else "".join(n.path for n in leads([x])[:1])
         for x in tensors
     ]
 

@@ -9,50 +9,56 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cuonnx.compiler import Target
 from cuonnx.errors import Fail
 from cuonnx.insight import timing
 from cuonnx.insight.steps import Runner, Step, Watcher
+from cuonnx.insight.stopwatch import outside_stages
 from cuonnx.ir.dtypes import FLOAT16, FLOAT32
 from cuonnx.ir.origins import Label
 from cuonnx.runtime.call import Observer, Work
 from cuonnx.runtime.card import Card
 from cuonnx.runtime.compiled import CompiledStage
+from cuonnx.runtime.device import Device
 from cuonnx.runtime.engine import Engine
 from cuonnx.runtime.evaluated import EvaluatedStage
 from cuonnx.views import Report
 from cuonnx.views.parts import Cell, Figure, Table, View, brief, counted, duration, scaled
 
 _SLOWEST = 12  # launches that are shown unfolded
-_COPIES = [Step("copy in", "transfer", (), ()), Step("copy out", "transfer", (), ())]
+_BESIDES = ("transfer", "host")  # the tiers of what is no step
+_COPY_IN, _COPY_OUT = (Step(kind, "transfer", (), ()) for kind in ("copy in", "copy out"))
+_PYTHON = Step("python", "host", (), ())
+
+
+class _Timed(NamedTuple):
+    step: Step
+    turns: int
+    seconds: float  # of one
 
 
 class Profile(Report):
-    def __init__(self, watcher: _Timer, call_seconds: float) -> None:
-        device = watcher.engine.device
+    def __init__(self, timed: Sequence[_Timed], call_seconds: float, device: Device | None) -> None:
         self.call_ms = 1e3 * call_seconds
         self.launches: list[dict[str, Any]] = []
         self._card = device.card if device else None
         by_node: dict[Label, float] = defaultdict(float)
         numbers = count()  # as `explain` has them
-        for runner, steps in watcher.steps.items():
-            for step, seconds in watcher.timed.get(runner, [(steps[0], 0.0)] if steps else []):
-                ms = 1e3 * seconds * (turns := watcher.turns[runner])
-                self.launches.append(
-                    {
-                        "step": None if step in _COPIES else next(numbers),
-                        "kind": step.kind,
-                        "tier": step.tier,
-                        "nodes": [node.path for node in step.nodes],
-                        "turns": turns,
-                        "ms": ms,
-                        **_rates(step, seconds, self._card, device.target if device else None),
-                    }
-                )
-                for node in step.nodes:
-                    by_node[node] += ms / len(step.leads) if node in step.leads else 0
+        for step, turns, seconds in timed:
+            self.launches.append(
+                {
+                    "step": None if step.tier in _BESIDES else next(numbers),
+                    "kind": step.kind,
+                    "tier": step.tier,
+                    "nodes": [node.path for node in step.nodes],
+                    "turns": turns,
+                    "ms": (ms := 1e3 * seconds * turns),
+                    **_rates(step, seconds, device),
+                }
+            )
+            for node in step.nodes:
+                by_node[node] += ms / len(step.leads) if node in step.leads else 0
         self.nodes = [{"node": n.path, "operator": n.op_type, "ms": t} for n, t in by_node.items()]
         self.total_ms: float = sum(launch["ms"] for launch in self.launches)
 
@@ -73,11 +79,12 @@ class Profile(Report):
             raise Fail(f"cannot write the trace {path}: {error.strerror}") from None
 
     def _view(self) -> View:
-        copies = sum(launch["ms"] for launch in self.launches if launch["tier"] == "transfer")
-        steps = counted(sum(launch["tier"] != "transfer" for launch in self.launches), "step")
+        copies, host = (sum(x["ms"] for x in self.launches if x["tier"] == t) for t in _BESIDES)
+        steps = counted(sum(launch["step"] is not None for launch in self.launches), "step")
         facts = {
-            "Call": f"{duration(self.call_ms)}, as measured from outside",
-            "Work": f"{duration(self.total_ms - copies)} in {steps}",
+            "Call": f"{duration(self.call_ms)} as a whole, {duration(self.total_ms)} by its parts",
+            "Work": f"{duration(self.total_ms - copies - host)} in {steps}",
+            "Python": f"{duration(host)} for checks, guards and results",
         }
         if card := self._card:
             facts["Copies"] = f"{duration(copies)}, with the host's part in them"
@@ -118,8 +125,20 @@ def profile(engine: Engine, run: Callable[[Observer | None], object]) -> Profile
     for _ in range(2):  # The first compiles, and the second captures.
         run(None)
     call_seconds = timing.time_on_host(lambda: run(None))
-    run(watcher := _Timer(engine))
-    return Profile(watcher, call_seconds)
+    run(timer := _Timer(engine))
+    owners = [None, *(owner for owner in timer.steps if owner not in timer.timed)]
+
+    def outside() -> list[float]:
+        nanoseconds = outside_stages(engine.device, run)
+        return [nanoseconds[owner] / 1e9 for owner in owners]
+
+    in_python = dict(zip(owners, timing.medians(outside), strict=True))
+    timed = [_Timed(_PYTHON, 1, in_python[None])]
+    for owner, steps in timer.steps.items():
+        turns = timer.turns[owner]
+        parts = timer.timed.get(owner) or [(step, in_python[owner] / turns) for step in steps]
+        timed += [_Timed(step, turns, seconds) for step, seconds in parts]
+    return Profile(timed, call_seconds, engine.device)
 
 
 class _Timer(Watcher):
@@ -130,7 +149,7 @@ class _Timer(Watcher):
     def first_ran(self, runner: Runner, work: Work) -> None:
         steps = self.steps[runner]
         if isinstance(runner, CompiledStage):
-            steps, seconds = [_COPIES[0], *steps, _COPIES[1]], self._compiled(runner, work)
+            steps, seconds = [_COPY_IN, *steps, _COPY_OUT], self._compiled(runner, work)
         else:
             seconds = timing.medians(lambda: _evaluated(runner, work, steps))
         self.timed[runner] = [*zip(steps, seconds, strict=True)]
@@ -168,14 +187,15 @@ def _evaluated(stage: EvaluatedStage, work: Work, steps: Sequence[Step]) -> list
     return [seconds[step.nodes[0]] / 1e9 for step in steps]
 
 
-def _rates(step: Step, seconds: float, card: Card | None, target: Target | None) -> dict[str, Any]:
+def _rates(step: Step, seconds: float, device: Device | None) -> dict[str, Any]:
     """What is not known is None."""
     rates: dict[str, Any] = dict.fromkeys(
         ["bytes", "flops", "bytes_per_s", "flops_per_s", "of_peak_bandwidth", "of_peak_flops"]
     )
     if cost := step.cost:
         rates.update(bytes=cost.bytes, flops=cost.operations)
-    if cost and card and target and seconds:
+    if cost and device and seconds:
+        card, target = device.card, device.target
         rates.update(bytes_per_s=cost.bytes / seconds, flops_per_s=cost.operations / seconds)
         is_coarse = cost.dtype.itemsize == 1 or target.is_coarse(cost.dtype)
         if peak := card.peak(cost.dtype, on_tensor_cores=cost.suits_tensor_cores and is_coarse):

@@ -61,6 +61,9 @@ class Watcher:
         self._note_procedure()
         self._procedure = segment if segment.procedure else None
 
+    def starting(self, runner: Runner) -> None:
+        pass
+
     def ran(self, runner: Runner, work: Work) -> None:
         self.turns[runner] += 1
         if runner not in self.steps:

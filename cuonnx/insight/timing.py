@@ -14,8 +14,8 @@ from itertools import pairwise
 from cuonnx.runtime.device import Device, Launch
 
 _LEAD = 3  # launches
-_SECONDS = 0.02  # for each measurement, unless the least repeats take longer
-_REPEATS = range(3, 31)
+_SECONDS = 0.03  # for each measurement, unless the least repeats take longer
+_REPEATS = range(3, 101)
 
 
 def time_launches(device: Device, launches: Sequence[Launch]) -> list[float]:

@@ -61,6 +61,8 @@ class Observer(Protocol):
 
     def entering(self, segment: Segment, call: Call) -> None: ...
 
+    def starting(self, runner: CompiledStage | EvaluatedStage) -> None: ...
+
     def ran(self, runner: CompiledStage | EvaluatedStage, work: Work) -> None:
         """It may run the same work again."""
 
@@ -115,6 +117,8 @@ class Call:
             else:
                 to_host = [own for key, own in keys.items() if key in segment.results]
             for runner in part.runners:
+                if request.observer:
+                    request.observer.starting(runner)
                 values.update(runner.run(values, sizes, to_host, request.warm_up, request.lap))
                 if request.observer:
                     request.observer.ran(runner, Work(values, sizes, to_host))

@@ -72,17 +72,21 @@ class Bench(Report):
 
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
+        from matplotlib.ticker import LogLocator
 
-        axes = Figure((7, 3.5), layout="constrained").subplots()
+        axes = (figure := Figure((7, 3.5), layout="constrained")).subplots()
         for name, timed in self._timed.items():
             median = duration(float(np.median(timed.ms)))
             axes.ecdf(timed.ms, label=f"{name}, {timed.provider}: {median}")
         axes.set(xscale="log", xlabel="milliseconds", ylabel="share of calls that took no longer")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
         axes.set_title(Path(self._job.path).name, parse_math=False)
         axes.grid(alpha=0.3, which="both")
-        axes.figure.legend(loc="outside lower center", frameon=False)
+        figure.legend(loc="outside lower center", frameon=False)
         try:
-            axes.figure.figure.savefig(path, dpi=150)
+            figure.savefig(path, dpi=150)
         except (OSError, ValueError) as error:
             raise Fail(f"cannot write the plot {path}: {error}") from None
 

@@ -33,7 +33,7 @@ def render(view: View) -> str:
 
 def _add(parent: Element, tag: str, text: str, kind: str = "") -> Element:
     kind = "alert" if isinstance(text, Alert) else kind
-    element = SubElement(parent, tag, {"class": kind} if kind else {})
+    element = SubElement(parent, tag, {"class": f"cuonnx-{kind}"} if kind else {})
     element.text = printable(text)
     return element
 

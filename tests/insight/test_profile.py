@@ -1,11 +1,12 @@
 """What a profile counts. How near its times are to a call's is for bench/ to measure."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 import cuonnx
-from cuonnx.insight import timing
+from cuonnx.insight import stopwatch, timing
 from cuonnx.runtime.card import Card
 from cuonnx.runtime.device import in_turn
 from tests.insight.test_explain import LAYER
@@ -45,7 +46,7 @@ def test_the_cost_of_marks_cancels(count):
 def test_records_add_up_and_leave_the_session_right(tier):
     session = open_session(LAYER, tier)
     profile = session.profile(FEEDS)
-    steps = [launch for launch in profile.launches if launch["tier"] != "transfer"]
+    steps = [launch for launch in profile.launches if launch["step"] is not None]
     told = session.explain(FEEDS).launches
     assert [(x["step"], x["nodes"]) for x in steps] == [(x["step"], x["nodes"]) for x in told]
     assert {node["node"] for node in profile.nodes} == {"product", "bias", "turn", "mish"}
@@ -88,10 +89,27 @@ def test_the_trace_lays_the_launches_end_to_end(tmp_path):
     profile = open_session(LAYER).profile(FEEDS)
     profile.save_trace(path := tmp_path / "trace.json")
     events = json.loads(path.read_text())["traceEvents"]
-    assert [event["name"] for event in events] == ["copy in", "product", "elementwise", "copy out"]
+    kinds = ["python", "copy in", "product", "elementwise", "copy out"]
+    assert [event["name"] for event in events] == kinds
     assert events[-1]["ts"] + events[-1]["dur"] == pytest.approx(1e3 * profile.total_ms)
     with pytest.raises(cuonnx.Fail, match="cannot write"):
         profile.save_trace(tmp_path / "nowhere/trace.json")
+
+
+def test_a_users_function_gets_its_own_time(tier, monkeypatch):
+    """The clock only moves inside that function."""
+    clock = [0]
+
+    def slow(x):
+        clock[0] += 7_000_000
+        return x
+
+    cuonnx.register_op("Slow", domain="profile", numpy=slow)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter_ns=lambda: clock[0]))
+    model = """<ir_version: 10, opset_import: ["" : 20, "profile" : 1]>
+        g (float[N,16] x) => (float[] y) { a = Neg(x) [slow] b = profile.Slow(a) y = Neg(b) }"""
+    times = {x["kind"]: x["ms"] for x in open_session(model, tier).profile(FEEDS).launches}
+    assert (times["Slow"], times["python"]) == (pytest.approx(7), 0)
 
 
 def test_launches_are_named_for_nsight():

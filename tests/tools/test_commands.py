@@ -65,7 +65,7 @@ def test_explain_and_profile_tell_the_nodes(answer, gpu):
     profile = answer("profile model.onnx --cpu --trace trace.json")
     assert [node["node"] for node in profile["nodes"]] == launch["nodes"]
     with open("trace.json") as trace:
-        assert len(json.load(trace)["traceEvents"]) == 3
+        assert len(json.load(trace)["traceEvents"]) == 4
 
 
 def test_compare_fails_on_an_overflow_and_names_it(answer):
