@@ -32,3 +32,14 @@ def test_case_holds(folder, tier):
             assert_close(actual, expected, case["rtol"], atol=case["atol"], message=name)
         for name, array in part(run, "in:").items():
             np.testing.assert_array_equal(feed[name], array)
+
+
+@pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
+def test_every_view_shows_the_case(folder):
+    session = open_session((folder / "model.onnxtxt").read_text(), "numpy")
+    feeds = part(dict(np.load(folder / "run_0.npz")), "in:")
+    views = [look(feeds) for look in (session.explain, session.profile, session.compare)]
+    for view in views:
+        assert view.to_text(full=True).partition("\n")[0] in view.to_html()
+        assert json.loads(json.dumps(view.to_dict())).keys() == view.to_dict().keys()
+    assert (views[-1].agrees, views[-1].first_divergence) == (True, None)

@@ -30,6 +30,13 @@ def decode(name, session, lengths, first_position=0):
         cache, past = dict(zip(cache, actual[1:], strict=True)), past + length
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if "fp32" in name])
+def test_a_float32_decoder_runs_in_half_precision_from_an_empty_cache(name):
+    session = open_session(transformer(f"decoders/{name}"), precision="fp16")
+    assert max(decode(name, session, [7, 1, 3], first_position=50)) < 3e-3
+    assert (walks(session), launches(session).count("Attention")) == (1, LAYERS)
+
+
 @pytest.mark.parametrize("tier", ["numpy", "compiled"])
 @pytest.mark.parametrize("name", NAMES)
 def test_one_walk_serves_the_prompt_and_every_step(name, tier):

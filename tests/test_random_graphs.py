@@ -202,3 +202,13 @@ def check(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_graph_agrees_everywhere(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_a_random_graph_stays_near_in_half_precision(seed):
+    builder = Builder(seed)
+    model, feeds = builder.build(steps=16), builder.feeds(A=3, B=5)
+    results = open_session(model, precision="fp16").run(None, feeds)
+    for actual, wanted in zip(results, oracle(model).run(None, feeds), strict=True):
+        assert actual.dtype == wanted.dtype
+        assert_close(actual, wanted, 1e-2, atol=1e-2 * max(1, abs(wanted).max()))

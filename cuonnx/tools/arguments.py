@@ -67,7 +67,7 @@ def _model() -> ArgumentParser:
     shared.add_argument("model", help="an ONNX file")
     for flags, form, meaning in (
         (["-i", "--input"], "FILE", "inputs as FILE.npz, FILE.npy or NAME=FILE.npy"),
-        (["--shape"], "NAME=1x128", "make up an input of this shape"),
+        (["--shape"], "NAME=1x128", "the shape of an input to make up, or the size of a dimension"),
         (["--keep-fp32"], "NODE", "exempt a node from --precision"),
     ):
         meaning += "; repeatable"

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 
 import cuonnx
 from cuonnx.api import providers
+from cuonnx.api.providers import Choice
 from cuonnx.insight.compare import Comparison
+from cuonnx.ir.dtypes import Array
 from cuonnx.tools import arguments, bench, demo, script
 from cuonnx.tools.disk import Cache
 from cuonnx.tools.doctor import Diagnosis
-from cuonnx.tools.inputs import feeds_for
+from cuonnx.tools.inputs import advice, feeds_for
 from cuonnx.tools.results import Results
 from cuonnx.views import Report
 from cuonnx.views.parts import printable
@@ -29,7 +31,8 @@ def main(words: Sequence[str] | None = None) -> int:
             return demo.run()
         report = _report(given)
     except cuonnx.Error as error:
-        print("cuonnx:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        lines = [*f"cuonnx: {error}".split("\n"), *getattr(error, "__notes__", ())]
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 1
     if given.json:  # JSON has no NaN or infinity, so they become null.
         print(json.dumps(json.loads(json.dumps(report.to_dict()), parse_constant=lambda _: None)))
@@ -52,18 +55,29 @@ def _report(given: Namespace) -> Report:
     here = providers.CPU if given.command == "bench" else provider
     session = cuonnx.InferenceSession(given.model, providers=[(here, options)])
     feeds = feeds_for(session._runner.graph, given.input, given.shape)
+    try:
+        return _of_model(given, session, feeds, {provider: options})
+    except cuonnx.InvalidArgument as error:
+        if feeds and not given.input:
+            error.add_note(advice(session._runner.graph, feeds))
+        raise
+
+
+def _of_model(
+    given: Namespace, session: cuonnx.InferenceSession, feeds: dict[str, Array], chosen: Choice
+) -> Report:
     match given.command:
         case "run":
             names = session._runner.outputs(given.output)
             outputs = dict(zip(names, session.run(names, feeds), strict=True))
-            results = Results(provider, feeds, outputs)
+            results = Results(session.get_providers()[0], feeds, outputs)
             if given.save:
                 results.save(given.save)
             return results
         case "bench":
             if given.plot:
                 bench.check_plot(given.plot)
-            figures = bench.Bench(given.model, feeds, {provider: options}, given.seconds)
+            figures = bench.Bench(given.model, feeds, chosen, given.seconds)
             if given.plot:
                 figures.plot(given.plot)
             return figures

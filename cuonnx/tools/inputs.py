@@ -15,26 +15,46 @@ from cuonnx.ir.dtypes import FLOATS, STRING, Array
 
 
 def feeds_for(graph: Graph, files: Sequence[str], shapes: Sequence[str]) -> dict[str, Array]:
-    """A free size is what a dimension of the same name is in another input, or else 1."""
+    """A free size is what its name is given, or is in another input, or else 1."""
     inputs = {declared.name: declared for declared in graph.inputs}
     required = [d.name for d in graph.inputs if not (d.name in graph.initializers or d.is_optional)]
     feeds = {name: array for file in files for name, array in _read(file, required).items()}
     asked = dict(map(_shape, shapes))
-    check_names("input", [*feeds, *asked], inputs)
+    dimensions = {n for d in graph.inputs for n in d.shape or () if isinstance(n, str)}
+    check_names("input", feeds, inputs)
+    check_names("input or dimension", asked, {*inputs, *dimensions})
+    given = {name: asked.pop(name) for name in asked.keys() - inputs}
+    if any(len(sizes) != 1 for sizes in given.values()):
+        raise InvalidArgument("a dimension takes one size, as in batch=8")
     if both := sorted(feeds.keys() & asked):
         raise InvalidArgument(f"{both} cannot have both a file and a --shape")
     known = asked | {name: array.shape for name, array in feeds.items()}
-    named = {
-        dimension: size
-        for name, shape in known.items()
-        for dimension, size in zip(inputs[name].shape or (), shape, strict=False)
-        if isinstance(dimension, str)
-    }
+    named = _dimensions(graph, known) | {dimension: size for dimension, (size,) in given.items()}
     random = np.random.default_rng(0)
     for name in (name for name in inputs if name in [*required, *asked] and name not in feeds):
         shape = asked[name] if name in asked else _guess(inputs[name], named)
         feeds[name] = _made_up(inputs[name], shape, random)
     return feeds
+
+
+def advice(graph: Graph, feeds: Mapping[str, Array]) -> str:
+    """For when a call fails on inputs that were all made up."""
+    shapes = {name: array.shape for name, array in feeds.items()}
+    sizes = ", ".join(f"{name}={size}" for name, size in _dimensions(graph, shapes).items())
+    return (
+        f"The inputs were made up{sizes and f', with {sizes}'}. --shape and --input choose others."
+    )
+
+
+def _dimensions(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    return {
+        dimension: size
+        for declared in graph.inputs
+        for dimension, size in zip(
+            declared.shape or (), shapes.get(declared.name, ()), strict=False
+        )
+        if isinstance(dimension, str)
+    }
 
 
 def _read(argument: str, required: Sequence[str]) -> dict[str, Array]:

@@ -43,7 +43,12 @@ def test_run_reads_files_and_saves_any_tensor(answer):
 
 @pytest.mark.parametrize(
     ("arguments", "shape"),
-    [("", "[1, 1]"), ("--shape mask=2x7", "[2, 7]"), ("--input x=x.npy", "[3, 4]")],
+    [
+        ("", "[1, 1]"),
+        ("--shape mask=2x7", "[2, 7]"),
+        ("--input x=x.npy", "[3, 4]"),
+        ("--shape length=5", "[1, 5]"),
+    ],
 )
 def test_other_inputs_are_made_up_to_fit(answer, arguments, shape):
     inputs = answer(f"run model.onnx {arguments}")["inputs"]
@@ -117,12 +122,14 @@ def test_each_prints_text(command, capsys):
         ("run model.onnx --shape x=3", "has the shape [3]"),
         ("run model.onnx --shape x=99999999x99999999", "cannot have the shape"),
         ("run model.onnx --shape x=3x4 -i x=x.npy", "both a file and a --shape"),
+        ("run model.onnx --shape batch=1x2", "takes one size"),
+        ("run model.onnx --shape x=2x2 --shape mask=2x3", "made up, with batch=2, length=3."),
         ("run model.onnx -o fil", "did you mean 'file'"),
         ("bench model.onnx --plot times.txt", "must end like .png"),
         ("bench model.onnx --shape x=3", "has the shape [3]"),
     ],
 )
-def test_bad_input_gets_one_clear_line(line, message, capsys):
+def test_bad_input_gets_a_clear_error(line, message, capsys):
     assert main(line.split()) == 1
     printed = capsys.readouterr()
     assert message in printed.err
