@@ -15,6 +15,7 @@ from cuonnx.api import arrays
 from cuonnx.api.launch import Launch, launched
 from cuonnx.errors import InvalidArgument, NoSuchFile, Unsupported
 from cuonnx.frontend.load import load_hidden
+from cuonnx.frontend.model import short_domain
 from cuonnx.frontend.single import one_node
 from cuonnx.ir.dtypes import FLOATS, INT64, Array
 from cuonnx.ir.expr import Expr
@@ -46,13 +47,13 @@ def register_op(
     """
     if not (isinstance(op_type, str) and isinstance(domain, str)):
         raise InvalidArgument("the operator and its domain must be given by their names")
-    domain = "" if domain == "ai.onnx" else domain
+    domain = short_domain(domain)
     if not all(f is None or callable(f) for f in (function, launch, cupy, numpy)):
         raise InvalidArgument("function, launch, cupy and numpy must be functions")
     if not (function or cuda or cupy or numpy) or (launch and not cuda):
         raise InvalidArgument(f"{op_type} needs a function, cuda, cupy or numpy; launch needs cuda")
-    present = registry.find(domain, op_type, 2**31)
-    if not present.is_custom if present else onnx.defs.has(op_type, domain) and not domain:
+    present = registry.find(domain, op_type)
+    if (present and not present.is_custom) or (not domain and onnx.defs.has(op_type)):
         raise InvalidArgument(f"cuonnx has {op_type} already; give yours a domain of its own")
     source = _source(cuda) if cuda else ""
 
@@ -138,7 +139,7 @@ def _source(cuda: str | os.PathLike[str]) -> str:
     if isinstance(cuda, str) and "__global__" in cuda:
         return cuda
     try:
-        return Path(cuda).read_text("utf-8")
+        return Path(cuda).read_text("utf-8-sig")
     except (OSError, TypeError, ValueError) as error:
         raise NoSuchFile(
             f"cuda has no __global__ function, and is no file to read: {error}"

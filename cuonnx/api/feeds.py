@@ -108,7 +108,7 @@ class Feeds:
 
 def check_names(kind: str, names: Collection[str], known: Collection[str]) -> None:
     for name in names:
-        if name not in known:
+        if not (isinstance(name, str) and name in known):
             nearest = difflib.get_close_matches(str(name), known, 1)
             advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {_some(known)}"
             raise InvalidArgument(f"the model has no {kind} {name!r}; {advice}")

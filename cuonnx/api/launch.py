@@ -44,7 +44,8 @@ def launched(source: str, op_type: str, inputs: Sequence[Lazy], how: Launch) -> 
         raise InvalidArgument(f"its launch function gives a {type(how).__name__}, not a Launch")
     if not re.fullmatch(r"[A-Za-z_]\w*", name := how.kernel or op_type, re.ASCII):
         raise InvalidArgument(f"{name!r} is not the name of a CUDA function")
-    if how.threads not in range(1, 1025) or operator.index(how.shared_bytes) < 0:
+    threads, shared_bytes = int(_size(how.threads)), int(_size(how.shared_bytes))
+    if threads not in range(1, 1025) or shared_bytes < 0:
         raise InvalidArgument("threads must be from 1 to 1024, and shared_bytes at least 0")
     outputs = how.outputs or [(x.shape, x.dtype) for x in tensors[:1]]
     dtypes = {np.dtype(dtype) for _, dtype in outputs}
@@ -52,7 +53,7 @@ def launched(source: str, op_type: str, inputs: Sequence[Lazy], how: Launch) -> 
         raise Unsupported("the outputs of a CUDA kernel must have one numeric type")
     (dtype,), shapes = dtypes, [tuple(map(_size, shape)) for shape, _ in outputs]
     sizes = [*map(product, shapes)]
-    blocks = ceil_divide(sizes[0], how.threads) if how.blocks is None else _size(how.blocks)
+    blocks = ceil_divide(sizes[0], threads) if how.blocks is None else _size(how.blocks)
     if any(size < 0 for shape in shapes for size in shape):
         raise InvalidArgument(f"no tensors have the shapes {shapes}")
     for x in tensors:
@@ -64,7 +65,7 @@ def launched(source: str, op_type: str, inputs: Sequence[Lazy], how: Launch) -> 
     spans = (ceil_divide(size, _ALIGNMENT) * _ALIGNMENT for size in sizes[:-1])
     offsets = tuple(accumulate(spans, initial=0))
     arguments = tuple(map(_argument, sizes[:1] if how.arguments is None else how.arguments))
-    op = CustomKernel(source, name, offsets, arguments, blocks, int(how.threads), how.shared_bytes)
+    op = CustomKernel(source, name, offsets, arguments, blocks, threads, shared_bytes)
     whole = Tensor(op, tensors, (offsets[-1] + sizes[-1],), dtype)
     parts = zip(offsets, sizes, shapes, strict=True)
     return [whole.slice(0, offset, size).reshaped(shape) for offset, size, shape in parts]

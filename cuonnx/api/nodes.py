@@ -46,7 +46,7 @@ def _run(
         raise InvalidArgument(f"the inputs must be a list, not {type(inputs).__name__}")
     try:  # Unlike a repr, a pickle tells any two arrays apart.
         options = pickle.dumps(attributes)
-        operator = ops.find(attributes.get("domain", ""), op_type, 2**31)
+        operator = ops.find(attributes.get("domain", ""), op_type)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InvalidArgument(f"these arguments make no {op_type} node: {error}") from None
     session = _session(op_type, tuple(map(_kind, inputs)), options, operator, gpu_only)

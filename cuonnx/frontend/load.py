@@ -18,7 +18,7 @@ from cuonnx import ops
 from cuonnx.errors import Fail, InvalidGraph, InvalidProtobuf, NoSuchFile, OutOfMemory, Unsupported
 from cuonnx.frontend import attributes, functions, limits
 from cuonnx.frontend.initializers import TensorReader
-from cuonnx.frontend.model import Declaration, Graph, ModelMetadata, Node, text
+from cuonnx.frontend.model import Declaration, Graph, ModelMetadata, Node, short_domain, text
 from cuonnx.ir.origins import Label
 from cuonnx.ops.registry import MICROSOFT, Operator
 
@@ -38,7 +38,7 @@ def load_hidden(model: onnx.ModelProto) -> Graph:
 
 
 def _main_graph(model: onnx.ModelProto, path: Path | None) -> Graph:
-    local = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+    local = {(short_domain(f.domain), f.name, f.overload): f for f in model.functions}
     reader = _GraphReader({}, TensorReader(path), local)
     limits.check(model.graph, reader.callee)
     return reader.whole(model.graph, model.opset_import)
@@ -107,7 +107,7 @@ class _GraphReader:
         for entry in imports:
             if not 0 <= entry.version < 2**31:
                 raise InvalidGraph(f"there is no opset {entry.version}")
-            opsets[_domain(entry.domain)] = entry.version
+            opsets[short_domain(entry.domain)] = entry.version
         graph = replace(self, opsets=opsets).graph(proto)
         if graph.outer_values and not self.unsupported:
             raise InvalidGraph(f"nothing in the graph defines {list(graph.outer_values)}")
@@ -128,12 +128,12 @@ class _GraphReader:
     def callee(self, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
         if not self.functions:
             return None
-        return self.functions.get((_domain(proto.domain), proto.op_type, proto.overload))
+        return self.functions.get((short_domain(proto.domain), proto.op_type, proto.overload))
 
     def _operator(self, proto: onnx.NodeProto, label: Label) -> Operator | None:
         if function := self.callee(proto):
             return functions.local(proto, function, self.under)
-        domain = _domain(proto.domain)
+        domain = short_domain(proto.domain)
         opset = self.opsets.get(domain, 0)
         if not (operator := ops.find(domain, label.op_type, opset)):
             later = replace(self, functions={})  # It outlives the loading, which the file must not.
@@ -173,10 +173,6 @@ class _GraphReader:
             case AttributeProto.STRINGS:
                 return [*map(text, value)]
         return value
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else text(name)
 
 
 def _declaration(proto: onnx.ValueInfoProto) -> Declaration:

@@ -17,6 +17,10 @@ def text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 
+def short_domain(name: str) -> str:
+    return "" if name == "ai.onnx" else text(name)
+
+
 @dataclass(frozen=True)
 class Declaration:
     """What a graph says of one of its inputs or outputs."""

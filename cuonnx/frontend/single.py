@@ -10,14 +10,16 @@ import onnx
 from onnx import helper
 
 from cuonnx.errors import InvalidArgument
+from cuonnx.frontend.model import short_domain
 
 
 def one_node(op_type: str, present: Sequence[bool], options: Mapping[str, Any]) -> onnx.ModelProto:
     """Its inputs are "input 0" and so on, of any type. `options` are mostly its attributes."""
     attributes = dict(options)
     try:
-        domain = attributes.pop("domain", "")
-        opset = attributes.pop("opset", 1 if domain else onnx.defs.onnx_opset_version())
+        domain = short_domain(attributes.pop("domain", ""))
+        _, newest = onnx.defs.C.schema_version_map().get(domain, (1, 1))
+        opset = attributes.pop("opset", newest)
         count = attributes.pop("outputs", None) or attributes.get("num_outputs")
         if not count and onnx.defs.has(op_type, opset, domain):
             count = onnx.defs.get_schema(op_type, opset, domain).min_output
@@ -33,7 +35,7 @@ def one_node(op_type: str, present: Sequence[bool], options: Mapping[str, Any]) 
             output=[onnx.ValueInfoProto(name=name) for name in outputs],
         )
         return onnx.ModelProto(graph=graph, opset_import=[helper.make_opsetid(domain, opset)])
-    except (TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         raise InvalidArgument(f"these arguments make no {op_type} node: {error}") from None
 
 

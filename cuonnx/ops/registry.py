@@ -154,7 +154,7 @@ def element_type(code: int) -> DType:
     return helper.tensor_dtype_to_np_dtype(code)
 
 
-def find(domain: str, op_type: str, opset: int) -> Operator | None:
+def find(domain: str, op_type: str, opset: int = 2**31) -> Operator | None:
     meanings = _OPERATORS.get((domain, op_type), {})
     since = max((version for version in meanings if version <= opset), default=None)
     return None if since is None else meanings[since]

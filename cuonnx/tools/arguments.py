@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 from pathlib import Path
 
 import cuonnx
@@ -21,17 +22,19 @@ def parser() -> ArgumentParser:
     run.add_argument(
         "-o", "--output", action="append", metavar="NAME", help="any tensor; repeatable"
     )
-    run.add_argument("--save", type=_new_file, metavar="FILE.npz", help="write the results")
+    run.add_argument("--save", type=_file(".npz"), metavar="FILE.npz", help="write the results")
 
     bench = command("bench", "time a model beside onnxruntime", model, printing)
     bench.add_argument("--seconds", type=_amount, default=2, help="of calls to time (default: 2)")
-    bench.add_argument("--plot", type=_new_file, metavar="FILE.png", help="draw the times")
+    bench.add_argument(
+        "--plot", type=_file(".png", ".svg", ".pdf"), metavar="FILE.png", help="draw the times"
+    )
 
     command("explain", "show the launches of a call, and their CUDA", model, printing)
 
     profile = command("profile", "time each launch and node", model, printing)
     profile.add_argument(
-        "--trace", type=_new_file, metavar="FILE.json", help="write a Chrome trace"
+        "--trace", type=_file(".json"), metavar="FILE.json", help="write a Chrome trace"
     )
 
     compare = command("compare", "find where results go wrong", model, printing)
@@ -77,10 +80,17 @@ def _model() -> ArgumentParser:
     return shared
 
 
-def _new_file(name: str) -> Path:
-    if (path := Path(name)).is_dir() or not path.parent.is_dir():
-        raise ArgumentTypeError(f"{name} is not the name of a file in a folder that exists")
-    return path
+def _file(*suffixes: str) -> Callable[[str], Path]:
+    """One to write. The suffix keeps a slip from overwriting the model."""
+
+    def checked(name: str) -> Path:
+        if (path := Path(name)).suffix.lower() not in suffixes:
+            raise ArgumentTypeError(f"{name} must end in {' or '.join(suffixes)}")
+        if path.is_dir() or not path.parent.is_dir():
+            raise ArgumentTypeError(f"{name} is not the name of a file in a folder that exists")
+        return path
+
+    return checked
 
 
 def _amount(text: str) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 import cuonnx
 from cuonnx.api.comparing import real_onnxruntime
 from cuonnx.api.providers import CPU, CUDA, Choice
-from cuonnx.errors import Error, Fail, InvalidArgument
+from cuonnx.errors import Error, Fail
 from cuonnx.insight.compare import measured
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.values import Value
@@ -87,7 +87,7 @@ class Bench(Report):
         figure.legend(loc="outside lower center", frameon=False)
         try:
             figure.savefig(path, dpi=150)
-        except (OSError, ValueError) as error:
+        except OSError as error:
             raise Fail(f"cannot write the plot {path}: {error}") from None
 
     def _view(self) -> View:
@@ -108,16 +108,6 @@ class Bench(Report):
             for name, engine in figures["engines"].items()
         ]
         return View(self._job.path, facts, [Table("run, with NumPy arrays in and out", rows)])
-
-
-def check_plot(path: Path) -> None:
-    """So that no measurement is made in vain."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
-        raise Fail("--plot needs matplotlib: pip install matplotlib") from None
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise InvalidArgument(f"the name of a plot must end like .png, .svg or .pdf, unlike {path}")
 
 
 def _in_a_process(engine: str, job: _Job) -> _Timed:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 
 import cuonnx
 from cuonnx.api import providers
@@ -34,13 +37,18 @@ def main(words: Sequence[str] | None = None) -> int:
         lines = [*f"cuonnx: {error}".split("\n"), *getattr(error, "__notes__", ())]
         print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 1
-    if given.json:  # JSON has no NaN or infinity, so they become null.
-        print(json.dumps(json.loads(json.dumps(report.to_dict()), parse_constant=lambda _: None)))
-    else:
-        print(report.to_text(full=given.full))
+    try:
+        print(_json(report) if given.json else report.to_text(full=given.full), flush=True)
+    except BrokenPipeError:  # Its reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if isinstance(report, Comparison):
         return int(not report.agrees)
     return int(isinstance(report, Diagnosis) and not report.is_healthy)
+
+
+def _json(report: Report) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(report.to_dict()), parse_constant=lambda _: None))
 
 
 def _report(given: Namespace) -> Report:
@@ -68,6 +76,9 @@ def _of_model(
 ) -> Report:
     match given.command:
         case "run":
+            sources = [path for path in given.input if given.save and path.endswith(".npz")]
+            if any(given.save.resolve() == Path(path).resolve() for path in sources):
+                raise cuonnx.InvalidArgument(f"--save would overwrite the inputs in {given.save}")
             names = session._runner.outputs(given.output)
             outputs = dict(zip(names, session.run(names, feeds), strict=True))
             results = Results(session.get_providers()[0], feeds, outputs)
@@ -75,8 +86,8 @@ def _of_model(
                 results.save(given.save)
             return results
         case "bench":
-            if given.plot:
-                bench.check_plot(given.plot)
+            if given.plot and not find_spec("matplotlib"):
+                raise cuonnx.Fail("--plot needs matplotlib: pip install matplotlib")
             figures = bench.Bench(given.model, feeds, chosen, given.seconds)
             if given.plot:
                 figures.plot(given.plot)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import importlib.metadata
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 # For each library: its name to cuda-pathfinder, and the function that gives its version.
 LIBRARIES = {
@@ -50,7 +53,8 @@ def _package(name: str) -> Iterator[Part]:
 def _driver() -> Iterator[Part]:
     for path, library in _loaded("cuda"):
         (number,) = _numbers(library.cuDriverGetVersion, 1)
-        yield Part(DRIVER, f"for CUDA {number // 1000}.{number % 1000 // 10}", path, number // 1000)
+        version = f"for CUDA {number // 1000}.{number % 1000 // 10}"
+        yield Part(DRIVER, version, os.path.realpath(path), number // 1000)  # It ends in its own.
 
 
 def _library(name: str) -> Iterator[Part]:
@@ -72,11 +76,9 @@ def _library(name: str) -> Iterator[Part]:
 
 def _loaded(name: str) -> Iterator[tuple[str, ctypes.CDLL]]:
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
         path = load_nvidia_dynamic_lib(name).abs_path
         yield path, ctypes.CDLL(path)
-    except (ImportError, OSError, RuntimeError):
+    except (OSError, RuntimeError):
         return
 
 

@@ -81,7 +81,7 @@ def test_a_function_of_arrays_may_give_any_shapes_and_write_to_its_arguments(for
 
 @pytest.mark.parametrize("tier", ["compiled", "cupy"])
 def test_a_cuda_kernel_serves_every_size_with_one_program(tier, tmp_path):
-    (path := tmp_path / "scale.cu").write_text(SCALE)
+    (path := tmp_path / "scale.cu").write_text(SCALE, "utf-8-sig", newline="\r\n")  # as on Windows
     cuonnx.register_op("Scale", domain="mine", cuda=path, launch=scale_launch)
     session = open_session(model("t = Transpose(x) s = mine.Scale<by=-1.5>(t) y = Abs(s)"), tier)
     for shape in [(3, 5), (70, 61), (70, 62), (70, 75), (70, 61), (1, 1)]:

@@ -31,6 +31,12 @@ def test_any_tensor_can_be_asked_for(tier):
         assert_close(actual, expected)
 
 
+def test_a_name_must_be_a_string():
+    session = open_session(MODEL, "numpy")
+    with pytest.raises(cuonnx.InvalidArgument, match="no output NodeArg"):
+        session.run(session.get_outputs(), {"x": X})
+
+
 def test_an_override_takes_the_place_of_a_result_at_any_size(tier):
     session = open_session(MODEL, tier)
     for rows in (5, 2, 9, 9):

@@ -27,6 +27,7 @@ def _no_old_sessions():
         ("Split", [X, [1, 2]], {"outputs": 2}, [X[:1], X[1:]]),
         ("ConstantOfShape", [[2]], {"value": np.int8([7])}, [np.int8([7, 7])]),
         ("ConcatFromSequence", [[X, X]], {"axis": 0}, [np.vstack([X, X])]),
+        ("Relu", [X], {"domain": "ai.onnx"}, [X.clip(0)]),
         ("QuickGelu", [X], {"domain": "com.microsoft", "alpha": 1.0}, [X / (1 + np.exp(-X))]),
     ],
 )

@@ -125,7 +125,7 @@ def test_each_prints_text(command, capsys):
         ("run model.onnx --shape batch=1x2", "takes one size"),
         ("run model.onnx --shape x=2x2 --shape mask=2x3", "made up, with batch=2, length=3."),
         ("run model.onnx -o fil", "did you mean 'file'"),
-        ("bench model.onnx --plot times.txt", "must end like .png"),
+        ("run model.onnx -i both.npz --save ./both.npz", "would overwrite the inputs"),
         ("bench model.onnx --shape x=3", "has the shape [3]"),
     ],
 )
@@ -136,7 +136,15 @@ def test_bad_input_gets_a_clear_error(line, message, capsys):
     assert not printed.out
 
 
-def test_a_file_that_could_not_be_written_is_refused_before_any_work(capsys):
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run model.onnx --save nowhere/out.npz", "folder that exists"),
+        ("profile model.onnx --trace model.onnx", "must end in .json"),
+        ("bench model.onnx --plot times.txt", "must end in .png or"),
+    ],
+)
+def test_a_file_that_must_not_be_written_is_refused_before_any_work(line, message, capsys):
     with pytest.raises(SystemExit):
-        main(["run", "model.onnx", "--save", "nowhere/out.npz"])
-    assert "folder that exists" in capsys.readouterr().err
+        main(line.split())
+    assert message in capsys.readouterr().err
