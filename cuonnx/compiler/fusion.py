@@ -57,6 +57,17 @@ class Fusion:
     def writes(self) -> list[Tensor]:
         return list(self.stores)
 
+    @property
+    def spent(self) -> list[Tensor]:
+        """What it reads only at the place where the same thread then stores the root."""
+        if self.anchor or self.reductions:
+            return []
+        moved: set[Tensor] = set()
+        for x in self.members:
+            in_step = isinstance(x.op, p.Map | p.Cast | p.Reshape) and x not in moved
+            moved.update(arg for arg in x.args if not in_step or arg.size != x.size)
+        return [x for x in self.reads if x not in moved]
+
     def can_store(self, x: Tensor, index: Index) -> bool:
         """Whether reading `x` at `index` visits each of its elements, and once only."""
         used = _variables(index)

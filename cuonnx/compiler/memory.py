@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Protocol
 
@@ -21,6 +21,10 @@ class Step(Protocol):
 
     @property
     def writes(self) -> list[Tensor]: ...
+
+    @property
+    def spent(self) -> list[Tensor]:
+        """The reads that the first of its writes may overwrite."""
 
 
 def storage_types(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[Tensor, DType]:
@@ -61,9 +65,15 @@ def assign_slots(
     free: set[int] = set()
     place: dict[Tensor, int] = {}
     for n, step in enumerate(steps):
+        done = [x for x in (*step.writes, *step.reads) if last_use[x] == n]
         for x in step.writes:
             size = hint(x.size) * storage[x].itemsize
-            options = islice(free, _MOST_OPTIONS)
+            options: Iterable[int] = islice(free, _MOST_OPTIONS)
+            # Working in place halves what the cache must hold.
+            for old in step.spent if x is step.writes[0] else ():
+                if old in place and old in done and storage[old].itemsize == storage[x].itemsize:
+                    options, done = [place[old]], [y for y in done if y is not old]
+                    break
             slot = min(
                 options, key=lambda s: (room[s] < size, abs(room[s] - size)), default=len(slots)
             )
@@ -72,7 +82,5 @@ def assign_slots(
             free.discard(slot)
             slots[slot].append(x)
             place[x], room[slot] = slot, max(size, room.get(slot, 0))
-        free.update(
-            place[x] for x in (*step.writes, *step.reads) if x in place and last_use[x] == n
-        )
+        free.update(place[x] for x in done if x in place)
     return slots

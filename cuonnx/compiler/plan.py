@@ -29,6 +29,10 @@ class CallLaunch:
     def writes(self) -> list[Tensor]:
         return [self.root]
 
+    @property
+    def spent(self) -> list[Tensor]:
+        return []
+
 
 Launch: TypeAlias = Fusion | CallLaunch
 

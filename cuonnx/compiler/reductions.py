@@ -13,6 +13,7 @@ _LONG_COLUMN = 1 << 10  # a team is much smaller where rows are neighbours in me
 _FEW_ROWS = 128
 _FEW_COLUMNS = 1 << 12
 _PARTS = 512
+_LANES = 8  # A part begins where a wide load can.
 
 
 def split(x: Tensor) -> Tensor | None:
@@ -31,7 +32,7 @@ def split(x: Tensor) -> Tensor | None:
     outer = [axis for axis in kept if axis not in inner]
     before, after = (product(x.shape[axis] for axis in side) for side in (outer, inner))
     rows = source.permute([*outer, *axes, *inner]).reshaped((before, length, after))
-    each = ceil_divide(length, _PARTS)
+    each = ceil_divide(length, _PARTS * _LANES) * _LANES
     identity = REDUCTIONS[function].identity(x.dtype)
     rows = pad(rows, [0] * 3, (before, each * _PARTS, after), identity)
     parts = rows.reshaped((before, _PARTS, each, after)).reduce(function, 2)

@@ -32,6 +32,7 @@ class Scalar:
     cuda: str  # a C expression; its helpers are in kernels/scalars.cuh
     size: Callable[..., Any] | None = None  # the same on symbolic sizes
     predicate: bool = False  # the result is boolean
+    cuda_for_halves: str | None = None  # a cheaper one, good to well under a float16's last bit
 
 
 def _ufunc(name: str) -> Callable[..., Array]:
@@ -58,7 +59,7 @@ _LIBM = {name: name for name in _ANGLES + _OTHERS} | {f"a{name}": f"arc{name}" f
 
 SCALARS: dict[str, Scalar] = {
     **{name: Scalar(FLOATS, _ufunc(numpy), name + "({0})") for name, numpy in _LIBM.items()},
-    "erf": Scalar(FLOATS, special.erf, "erf({0})"),
+    "erf": Scalar(FLOATS, special.erf, "erf({0})", cuda_for_halves="erf_for_halves({0})"),
     "copy": Scalar(_ANY, lambda xp, x: x, "{0}"),
     "neg": Scalar(NUMBERS, _ufunc("negative"), "-{0}", operator.neg),
     "abs": Scalar(NUMBERS, _ufunc("abs"), "magnitude({0})", abs),

@@ -9,7 +9,7 @@ from cuonnx.compiler.calls import Target
 from cuonnx.ir.custom import CustomKernel
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT64, DType
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.source import Capacity, Geometry, Kernel, Scope, literal
+from cuonnx.kernels.source import WAIT, Capacity, Geometry, Kernel, Scope, literal
 
 _HALVES = {FLOAT16: ("__half", "cuda_fp16.h"), BFLOAT16: ("__nv_bfloat16", "cuda_bf16.h")}
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include.*", re.MULTILINE)
@@ -39,7 +39,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
         literal(float(n), FLOAT64) if isinstance(n, str) else scope.value(n) for n in op.arguments
     ]
     body = [
-        "wait_for_previous_kernel();",
+        WAIT,
         f"if (blockIdx.x >= {scope.value(op.blocks)}) return;",
         f"if (threadIdx.x == 0) user::grid = {{unsigned({scope.value(op.blocks)}), 1, 1}};",
         "__syncthreads();",

@@ -40,7 +40,9 @@ class Elements:
         scope: Scope,
         lanes: int,
         chunks: int | None = None,
+        *,
         loops: tuple[str, str] = ("row", "run"),
+        loads_early: bool = False,
     ) -> None:
         """`loops` names the variables that change at the first two levels."""
         self.lane = variable("lane", lanes)
@@ -52,15 +54,21 @@ class Elements:
         self._fusion, self._scope, self._lanes, self._chunks = fusion, scope, lanes, chunks
         self._levels = dict(zip((*loops, "lane"), Level, strict=True))
         self._known: dict[tuple[Tensor, Index], Value] = {}
-        self._count = 0
+        self._loads_early, self._count = loads_early, 0
         scope.variables.update((name, name) for name in self._levels)
 
     def end_pass(self) -> tuple[list[str], list[str], list[str]]:
         """The statements of each level since the last pass."""
-        if self._chunks is None:
-            self._known = {key: v for key, v in self._known.items() if v.level == Level.ROW}
         row, chunk, lane = (self.statements.pop(level, []) for level in Level)
         return row, chunk, lane
+
+    def forget(self) -> None:
+        """The next pass finds nothing in registers but what is the same for a whole row."""
+        self._known = {key: v for key, v in self._known.items() if v.level == Level.ROW}
+
+    @staticmethod
+    def depends_on_data(address: Dim) -> bool:
+        return any(symbol.startswith("u") for symbol in expr.symbols(address))
 
     def run_start(self, address: Dim) -> Dim | None:
         """The address of lane 0, if the lanes are neighbours in memory and aligned."""
@@ -96,7 +104,7 @@ class Elements:
             case p.Gather(axis):
                 return self._gather(x, index, axis)
         args = [self.value(arg, broadcast_index(index, arg)) for arg in x.args]
-        text = _expression(x.op).format(*(arg.text for arg in args))
+        text = _expression(x.op, x.dtype).format(*(arg.text for arg in args))
         return self._define(C_TYPES[computed(x.dtype)], text, max(arg.level for arg in args))
 
     def _load(self, x: Tensor, index: Index) -> Value:
@@ -120,8 +128,8 @@ class Elements:
             pack, f"{pack}::load({scope.pointer(x)} + {scope.index(start)})", f"{pack}{{}}"
         )
         run = self._define(pack, load, level)
-        from_data = any(symbol.startswith("u") for symbol in expr.symbols(start))
-        if self._chunks and x.static and level == Level.CHUNK and not from_data:
+        is_weight = x.static and not self.depends_on_data(start)
+        if self._loads_early and is_weight and level == Level.CHUNK:
             self.early.append(self.statements[level].pop())
         return Value(
             f"{kind}({run.text}.lanes[lane])" if x.dtype in HALVES else f"{run.text}.lanes[lane]",
@@ -175,6 +183,11 @@ class Elements:
         text = f"clamp<Index>({self._scope.index(wanted)}, 0, {self._scope.index(runs - 1)})"
         return self._unknown(text, self._level(wanted), runs) * unit + lane
 
+    def compute(self, stores: Mapping[Tensor, Index], at: Mapping[Any, Dim]) -> None:
+        """Add what leads up to `stores`. No load may pass a store, so all chunks do this first."""
+        for x, index in stores.items():
+            self.value(x, substituted(index, at))
+
     def stores(
         self, stores: Mapping[Tensor, Index], at: Mapping[Any, Dim]
     ) -> tuple[list[str], list[str]]:
@@ -191,8 +204,12 @@ class Elements:
             self.statements[Level.LANE].append(f"{target} = {value.text};")
         return before, after
 
+    def each_chunk(self, lines: list[str]) -> list[str]:
+        head = f"for (int chunk = 0; chunk < {self._chunks}; ++chunk)"
+        return ["#pragma unroll", *block(head, lines)]
+
     def each_lane(self, lines: list[str]) -> list[str]:
-        if self._lanes == 1:
+        if self._lanes == 1 or not lines:
             return lines
         return [
             "#pragma unroll",
@@ -229,9 +246,10 @@ class Elements:
         return max((self._levels.get(s, Level.ROW) for s in expr.symbols(x)), default=Level.ROW)
 
 
-def _expression(op: p.Primitive) -> str:
+def _expression(op: p.Primitive, dtype: DType) -> str:
     if isinstance(op, p.Map):
-        return SCALARS[op.function].cuda
+        scalar = SCALARS[op.function]
+        return (dtype in HALVES and scalar.cuda_for_halves) or scalar.cuda
     if isinstance(op, p.Bitcast):
         return f"same_bits<{C_TYPES[op.target]}, {C_TYPES[op.source]}>({{0}})"
     assert isinstance(op, p.Cast)

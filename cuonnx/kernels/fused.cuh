@@ -33,28 +33,57 @@ DEVICE Index checked(Int64 index, Int64 size, int* fault, int number) {
     return 0;
 }
 
-// Combines a value from each of `team` threads that lie along x; all get the result.
-// `team` is a power of two, and a team of more than one warp has the block to itself.
+// Combines a value from each of `lanes` threads of a warp, a power of two; all get the result.
 template <class T, class Combine>
-DEVICE T reduce_along_x(T value, int team, Combine combine) {
+DEVICE T reduce_in_warp(T value, int lanes, Combine combine) {
 #pragma unroll
     for (int step = 16; step > 0; step /= 2)
-        if (step < team) value = combine(value, T(__shfl_xor_sync(~0u, +value, step)));
-    if (team > 32) {
-        __shared__ T of_warp[32];
-        if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-        __syncthreads();
-        value = of_warp[0];
-        for (int warp = 1; warp < team / 32; ++warp) value = combine(value, of_warp[warp]);
-        __syncthreads();
+        if (step < lanes) value = combine(value, T(__shfl_xor_sync(~0u, +value, step)));
+    return value;
+}
+
+// The same for any number of a warp's first lanes. The whole warp gets the result.
+template <class T, class Combine>
+DEVICE T reduce_first_lanes(T value, int lanes, Combine combine) {
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) {
+        const T other = T(__shfl_xor_sync(~0u, +value, step));
+        if ((threadIdx.x % 32 ^ step) < lanes) value = combine(value, other);
     }
+    return T(__shfl_sync(~0u, +value, 0));
+}
+
+// One array serves all of a kernel's reductions, however many it has.
+template <class T, int Length>
+DEVICE T* partial_results() {
+    __shared__ T results[Length];
+    return results;
+}
+
+// The same for `team` threads that lie along x. More than a warp are whole warps, and a whole block.
+template <class T, class Combine>
+DEVICE T reduce_along_x(T value, int team, Combine combine) {
+    value = reduce_in_warp(value, team, combine);
+    if (team <= 32) return value;
+    T* const of_warp = partial_results<T, 32>();
+    const int warps = team / 32;
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    if (warps > 8) {
+        value = reduce_first_lanes(of_warp[lesser_of<int>(threadIdx.x % 32, warps - 1)], warps, combine);
+    } else {
+        value = of_warp[0];
+        for (int warp = 1; warp < warps; ++warp) value = combine(value, of_warp[warp]);
+    }
+    __syncthreads();
     return value;
 }
 
 // The same for teams that lie along y, which suits rows that are neighbours in memory.
 template <class T, class Combine>
 DEVICE T reduce_along_y(T value, int team, Combine combine) {
-    __shared__ T of_thread[1024];
+    if (team == 1) return value;
+    T* const of_thread = partial_results<T, 1024>();
     of_thread[threadIdx.y * blockDim.x + threadIdx.x] = value;
     __syncthreads();
     value = of_thread[threadIdx.x];

@@ -9,7 +9,7 @@ from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.primitives import Call
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.source import Capacity, Geometry, Kernel, Scope
+from cuonnx.kernels.source import WAIT, Capacity, Geometry, Kernel, Scope
 
 _MOST_BLOCKS = 4096  # enough to fill any card, and few enough to cost little where all just return
 
@@ -39,6 +39,6 @@ def calling(
     def geometry(capacity: Capacity) -> Geometry:
         return Geometry(min(-(-capacity(grid.work) // grid.each), _MOST_BLOCKS), grid.threads)
 
-    body = ["wait_for_previous_kernel();", f"{function}({', '.join(map(spell, (x, *arguments)))});"]
+    body = [WAIT, f"{function}({', '.join(map(spell, (x, *arguments)))});"]
     code = scope.function(f"{x.op.kernel}.cu", function.partition("::")[2], grid.threads, body)
     return Kernel(code, scope.buffers, [grid.work], geometry)

@@ -29,6 +29,19 @@ struct BFloat16 {
     DEVICE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
+#if __CUDA_ARCH__ >= 800
+// One instruction each, where the templates of scalars.cuh take three.
+DEVICE float greater_of(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+DEVICE float lesser_of(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
 // From sm_90 on, a kernel may start while the one before it still runs. Until it has called this,
 // it may read sizes and weights only. Other pointers must not be __restrict__, which would let
 // the compiler move their loads above the wait.
@@ -86,8 +99,6 @@ DEVICE void wait_for_copy_groups() {
 #endif
 }
 
-// The rest needs sm_80.
-
 DEVICE float quick_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -97,6 +108,8 @@ DEVICE float quick_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+
+// The rest needs sm_80.
 
 DEVICE unsigned to_tf32(float x) {
     unsigned bits;

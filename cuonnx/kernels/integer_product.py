@@ -8,7 +8,7 @@ from cuonnx.compiler.calls import Target
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import ceil_divide, product
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.source import C_TYPES, Capacity, Geometry, Kernel, Scope
+from cuonnx.kernels.source import C_TYPES, WAIT, Capacity, Geometry, Kernel, Scope
 
 _THREADS = 128
 _SIDE, _STAGES = 128, 3  # their shared memory fits every card from sm_80 on
@@ -27,7 +27,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
     arguments = f"(a, b, {scope.pointer(x)}, {spell(batch)});"
     body = [
         *map(rows, "ab", x.args),
-        *([] if x.args[1].static else ["wait_for_previous_kernel();"]),
+        *([] if x.args[1].static else [WAIT]),
         f"if ({spell(tiles)} > {target.processors}) multiply_bytes<{_SIDE}, {_STAGES}>{arguments}",
         f"else multiply_bytes<{_SIDE // 2}, {_STAGES * 2}>{arguments}",
     ]

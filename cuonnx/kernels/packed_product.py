@@ -8,7 +8,7 @@ from cuonnx.compiler.calls import Target
 from cuonnx.compiler.packing import PackedLinear
 from cuonnx.ir.dtypes import UINT8, DType
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.source import Capacity, Geometry, Kernel, Scope
+from cuonnx.kernels.source import WAIT, Capacity, Geometry, Kernel, Scope
 
 _WARPS = 4
 _MOST_COLUMNS = 4  # of a warp, which share its loads of the row
@@ -27,7 +27,7 @@ def generate(x: Tensor, storage: Mapping[Tensor, DType], target: Target) -> list
         zero = f"field<{bits}>({row}, block)" if y.dtype == UINT8 else f"float(({row})[block])"
     operands = ", ".join(scope.pointer(y.base) for y in (a, codes, scales))
     body = [
-        *([] if all(y.static for y in x.args[1:]) else ["wait_for_previous_kernel();"]),
+        *([] if all(y.static for y in x.args[1:]) else [WAIT]),
         f"const auto zero = [=](Index column, int block) {{ return {zero}; }};",
         f"multiply_packed<{bits}, {inner // int(scales.shape[1])}, {inner}, {columns}>(",
         f"    {operands}, zero, {scope.pointer(x)}, {scope.index(rows)}, {width});",

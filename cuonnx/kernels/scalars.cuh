@@ -20,6 +20,14 @@ DEVICE T magnitude(T x) {
     else return x < T(0) ? T(-x) : x;
 }
 
+// erf for a result in half precision, in a third of the instructions. The polynomial is fitted to
+// log2(erfc), so that the error is relative both to erf and to 1 - erf, which GELU's tail needs.
+DEVICE float erf_for_halves(float x) {
+    const float a = fabs(x);
+    const float slope = fmaf(fmaf(fmaf(fmaf(-0.0023791508f, a, 0.02706599f), a, -0.14510423f), a, -0.9201391f), a, -1.627793f);
+    return a < 0.01f ? 1.1283792f * x : copysignf(1.f - quick_exp2(slope * a), x);
+}
+
 template <class T>
 DEVICE T divide(T a, T b) {
     if constexpr (is_float<T>) return a / b;

@@ -39,6 +39,8 @@ C_TYPES: dict[DType, str] = {BFLOAT16: "BFloat16"} | {
     }.items()
 }
 
+WAIT = "wait_for_previous_kernel();"
+
 
 class Geometry(NamedTuple):
     blocks: int
@@ -173,6 +175,16 @@ class Scope:
         if atom not in self.variables:
             self._sizes.add(atom)
         return self.variables.get(atom, atom)
+
+
+def wait_or_leave(is_spare: str, work: Dim) -> list[str]:
+    """If there may be no `work`, spare threads wait too: or the next kernel could overtake."""
+    lines = [f"if ({is_spare}) return;", WAIT]
+    return lines if expr.nonnegative(work - 1) else lines[::-1]
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def indented(lines: Iterable[str]) -> list[str]:

@@ -165,6 +165,6 @@ def _work(launch: Fusion | CallLaunch, plan: Plan, target: Target) -> Work:
         module = importlib.import_module(f"cuonnx.kernels.{x.op.kernel}")
         return Chain(*module.generate(x, plan.storage, target))
     if launch.anchor is None:
-        return Chain(fused.generate(launch, plan.storage))
+        return Chain(fused.generate(launch, plan.storage, target))
     kind = Convolution if isinstance(launch.anchor.op, TiledConv) else Channelwise
     return kind(launch, plan.storage, target)

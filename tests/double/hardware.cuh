@@ -21,6 +21,7 @@ LIBM(rint) LIBM(sin) LIBM(cos) LIBM(tan) LIBM(asin) LIBM(acos) LIBM(atan) LIBM(s
 LIBM(tanh) LIBM(asinh) LIBM(acosh) LIBM(atanh) LIBM2(pow) LIBM2(fmod)
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
+#define copysignf __builtin_copysignf
 #define fmaf __builtin_fmaf
 inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }

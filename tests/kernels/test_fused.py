@@ -1,8 +1,10 @@
+import math
+
 import numpy as np
 import pytest
 
 from cuonnx.runtime import buckets
-from tests.support import assert_close, normal, open_session, parse
+from tests.support import FLOAT_TYPES, assert_close, normal, open_session, parse, plans
 
 
 @pytest.mark.parametrize("kind", ["float16", "float", "int8", "int64"])
@@ -50,3 +52,38 @@ def test_wide_indices_give_the_same_results(monkeypatch):
     (narrow,) = open_session(model).run(None, feeds)
     monkeypatch.setattr(buckets, "_NARROW", 0)
     assert_close(open_session(model).run(None, feeds)[0], narrow, 0)
+
+
+@pytest.mark.parametrize("kind", ["float16", "bfloat16"])
+def test_erf_and_gelu_of_every_half_are_within_one_step(kind):
+    dtype = FLOAT_TYPES[kind][0]
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    model = f"g ({kind}[N] x) => ({kind}[] y, {kind}[] z) {{ y = Erf(x)  z = Gelu(x) }}"
+    y, z = open_session(model).run(None, {"x": x})
+    step = 2.0 ** -(10 if kind == "float16" else 7)
+    with np.errstate(invalid="ignore"):
+        wide = x.astype("f8")
+        erf = np.vectorize(math.erf)(wide)
+        gelu = wide / 2 * np.vectorize(math.erfc)(-wide / math.sqrt(2))
+    assert_close(y, erf, step, atol=2**-24)
+    assert_close(z, gelu, step, atol=2**-22)  # In float32, 1 + erf is no finer than this.
+
+
+@pytest.mark.parametrize(
+    ("body", "in_place"),
+    [
+        ("y = Relu(h)", True),
+        ("t = Transpose(h)  y = Add(h, t)", False),
+        ("t = Cast<to=10>(h)  y = Relu(t)", False),
+        ("y = Softmax(h)", False),
+    ],
+)
+def test_a_kernel_overwrites_only_what_it_reads_in_step(body, in_place):
+    kind = "float16" if "Cast" in body else "float"
+    model = f"g (float[40,40] x) => ({kind}[] y) {{ h = MatMul(x, x)  {body} }}"
+    session, feeds = open_session(model), {"x": normal((40, 40))}
+    expected = open_session(model, "numpy").run(None, feeds)[0]
+    assert_close(session.run(None, feeds)[0], expected, FLOAT_TYPES[kind][1] * 4)
+    (plan,) = plans(session)
+    product, kernel = plan.launches
+    assert any({product.root, kernel.root} <= set(slot) for slot in plan.slots) == in_place

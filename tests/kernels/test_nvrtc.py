@@ -86,7 +86,8 @@ def test_every_scalar_function_compiles(kind, monkeypatch):
     texts = sources(model, {"x0": x, "z": x}, architecture, monkeypatch)
     assert_compiles(texts, architecture)
     if kind in FLOAT_TYPES:
-        functions = [s.cuda.partition("(")[0] for s in SCALARS.values() if "(" in s.cuda]
+        codes = [(x.itemsize == 2 and s.cuda_for_halves) or s.cuda for s in SCALARS.values()]
+        functions = [code.partition("(")[0] for code in codes if "(" in code]
         missing = {function for function in functions if f"{function}(" not in "".join(texts)}
         assert missing == {"shift_left", "shift_right"}  # They take integers.
 

@@ -1,0 +1,172 @@
+"""Generates the kernel of a Fusion that reads along one axis and writes along another.
+
+A block takes a tile. Its threads lie `across` the tile to load it into shared memory, and then
+`along` it to compute and store, so that neighbouring threads always touch neighbouring memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cuonnx.compiler.fusion import Fusion
+from cuonnx.ir import expr
+from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import DType, computed
+from cuonnx.ir.expr import Dim, Symbol, ceil_divide, hint, product, variable
+from cuonnx.ir.indexing import Index, extents, flatten, split_among, unflatten
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.elements import Elements, Level, Value
+from cuonnx.kernels.source import (
+    C_TYPES,
+    Geometry,
+    Kernel,
+    Scope,
+    block,
+    power_of_two,
+    wait_or_leave,
+)
+
+_BLOCK = 256
+_AREA = 4096  # of a tile
+_SIDE = 64
+_SHORTEST = 16  # With less on either side, the cache makes up for loads that lie apart.
+_SHARED_BYTES = 48 << 10
+
+
+class Sides(NamedTuple):
+    """Neighbouring axes of the root, each group of which counts as one."""
+
+    across: list[Symbol]  # contiguous where it is read
+    along: list[Symbol]  # contiguous where it is written
+
+
+def generate(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Kernel | None:
+    if not (sides := _find_sides(fusion, storage)):
+        return None
+    scope = Scope(storage, fusion.writes)
+    others = [axis for axis in fusion.axes if axis not in sides.across + sides.along]
+    width, height = (product(extents(side)) for side in sides)
+    wide, high = _tile(width, height)
+    grid = (product(extents(others)), ceil_divide(width, wide), ceil_divide(height, high))
+    count = product(grid)
+
+    elements = _Staged(fusion, scope, storage, wide, high)
+    outer, left, top = unflatten(variable("tile", count), grid)
+    at = split_among(others, outer)
+    at |= split_among(sides.across, variable("across", width))
+    at |= split_among(sides.along, variable("along", height))
+    elements.compute(fusion.stores, at)
+    before, computing, _ = elements.end_pass()
+    elements.stores(fusion.stores, at)
+    storing = elements.end_pass()[Level.LANE]
+
+    def each_place(lines: list[str], *, x_first: bool) -> list[str]:
+        """Places past an edge repeat the last one inside it."""
+        side = wide if x_first else high
+        first = f"threadIdx.x % {side}"
+        second = f"threadIdx.x / {side} + chunk * {_BLOCK // side}"
+        x, y = (first, second) if x_first else (second, first)
+        head = [
+            f"const int x = {x}, y = {y};",
+            f"const Index across = lesser_of<Index>(left + x, {scope.index(width - 1)});",
+            f"const Index along = lesser_of<Index>(top + y, {scope.index(height - 1)});",
+        ]
+        return elements.each_chunk([*head, *lines])
+
+    inside = "if (across == left + x && along == top + y)"
+    body = [
+        "const Index tile = blockIdx.x;",
+        *wait_or_leave(f"tile >= {scope.index(count)}", count),
+        f"const Index left = {scope.index(left * wide)}, top = {scope.index(top * high)};",
+        *elements.registers,
+        *each_place(elements.fills, x_first=True),
+        "__syncthreads();",
+        *before,
+        *each_place(computing, x_first=False),
+        *each_place(block(inside, storing), x_first=False),
+    ]
+    code = scope.function("fused.cuh", "transposed", _BLOCK, body)
+    return Kernel(
+        code, scope.buffers, [count], lambda most: Geometry(most(count), _BLOCK), elements.checks
+    )
+
+
+class _Staged(Elements):
+    """What is contiguous across a tile comes by way of shared memory, while there is room."""
+
+    def __init__(
+        self, fusion: Fusion, scope: Scope, storage: Mapping[Tensor, DType], wide: int, high: int
+    ) -> None:
+        super().__init__(fusion, scope, 1, _AREA // _BLOCK, loops=("tile", "along"))
+        self._levels["across"], scope.variables["across"] = Level.CHUNK, "across"
+        self.fills: list[str] = []
+        self._storage, self._tile, self._room = storage, (wide, high), _SHARED_BYTES
+
+    def _load(self, x: Tensor, index: Index) -> Value:
+        scope, address, (wide, high) = self._scope, flatten(index, x.shape), self._tile
+        itemsize = self._storage[x].itemsize
+        pitch = wide + max(1, 4 // itemsize)  # A column is then spread over all the banks.
+        size = high * pitch * itemsize
+        transposes = _stride(address, "across") == 1 and "along" in expr.symbols(address)
+        if not transposes or self.depends_on_data(address) or size > self._room:
+            return super()._load(x, index)
+        self._room -= size
+        name = f"tile{len(self.fills)}"
+        self.registers.append(f"__shared__ {scope.stored_type(x)} {name}[{high}][{pitch}];")
+        self.fills.append(f"{name}[y][x] = {scope.pointer(x)}[{scope.index(address)}];")
+        return self._define(C_TYPES[computed(x.dtype)], f"{name}[y][x]", Level.CHUNK)
+
+
+class _Addresses(Elements):
+    """Notes where the tensors are read that are at least as large as the result."""
+
+    def __init__(self, fusion: Fusion, storage: Mapping[Tensor, DType]) -> None:
+        super().__init__(fusion, Scope(storage, fusion.writes), 1)
+        self.found: list[Dim] = []
+        self.value(fusion.root, fusion.stores[fusion.root])
+
+    def _load(self, x: Tensor, index: Index) -> Value:
+        address = flatten(index, x.shape)
+        if expr.symbols(address) >= {*self._fusion.axes} and not self.depends_on_data(address):
+            self.found.append(address)
+        return Value("", Level.ROW)
+
+
+def _find_sides(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Sides | None:
+    if not any(isinstance(x.op, p.Permute) for x in fusion.members):
+        return None
+    for address in _Addresses(fusion, storage).found:
+        *groups, along = _contiguous_groups(fusion.axes, address)
+        for across in groups:
+            shorter = min(hint(product(extents(side))) for side in (across, along))
+            if _stride(address, across[-1]) == 1 and shorter >= _SHORTEST:
+                return Sides(across, along)
+    return None
+
+
+def _contiguous_groups(axes: list[Symbol], address: Dim) -> list[list[Symbol]]:
+    groups: list[list[Symbol]] = [[]]
+    for previous, axis in zip([None, *axes], axes, strict=False):
+        stride = _stride(address, axis)
+        if previous and (not stride or _stride(address, previous) != stride * (axis.extent or 1)):
+            groups.append([])
+        groups[-1].append(axis)
+    return groups
+
+
+def _stride(address: Dim, name: str) -> Dim | None:
+    """What a step of the variable `name` adds to `address`, if that is always the same."""
+    terms = {atoms: factor for atoms, factor in expr.terms(address).items() if name in atoms}
+    if name in expr.symbols(address - expr.from_terms(terms)):
+        return None
+    return expr.from_terms({tuple(a for a in atoms if a != name): n for atoms, n in terms.items()})
+
+
+def _tile(width: Dim, height: Dim) -> tuple[int, int]:
+    """A side that is fixed and short leaves the rest of the area to the other."""
+    if isinstance(width, int) and width < _SIDE:
+        return power_of_two(width), _AREA // power_of_two(width)
+    if isinstance(height, int) and height < _SIDE:
+        return _AREA // power_of_two(height), power_of_two(height)
+    return _SIDE, _AREA // _SIDE

@@ -1,0 +1,80 @@
+"""Reductions at each length where their kernel changes, against float64."""
+
+import numpy as np
+import pytest
+
+from tests.support import FLOAT_TYPES, assert_close, normal, open_session
+
+LENGTHS = [1, 2, 7, 8, 24, 49, 130, 512, 1025, 2304, 9001, 16384, 16392, 50257]
+
+
+def softmax(x, axis):
+    e = np.exp(x.astype("f8") - x.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)
+
+
+def softmax_session(kind, shape, axis, **options):
+    model = f"g ({kind}[{shape}] x) => ({kind}[] y) {{ y = Softmax<axis={axis}>(x) }}"
+    return open_session(model, **options)
+
+
+def check_softmax(session, kind, shape, axis):
+    dtype, tolerance = FLOAT_TYPES[kind]
+    x = normal(shape, dtype, scale=2)
+    assert_close(session.run(None, {"x": x})[0], softmax(x, axis), tolerance, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["float16", "float"])
+@pytest.mark.parametrize("length", [*LENGTHS, 262144, 262145])
+def test_a_row_of_fixed_length(kind, length):
+    check_softmax(softmax_session(kind, f"N,{length}", 1), kind, (3, length), 1)
+
+
+@pytest.mark.parametrize("kind", ["float16", "double"])
+@pytest.mark.parametrize("shape", ["N,L", "L,N"])
+def test_one_kernel_serves_every_free_length(kind, shape):
+    axis = shape.split(",").index("L")
+    session = softmax_session(kind, shape, axis)
+    for length in (3, *LENGTHS[:-1]):
+        check_softmax(session, kind, (5, length) if axis else (length, 5), axis)
+
+
+@pytest.mark.parametrize("length", [2, 16, 19, 150, 1024, 1025])
+def test_a_column_of_fixed_length(length):
+    check_softmax(softmax_session("float", f"2,{length},N", 1), "float", (2, length, 133), 1)
+
+
+@pytest.mark.parametrize("length", [96, 1031, 40000, "L"])
+def test_a_norm_with_weights_and_a_stored_residual(length):
+    model = f"""g (float[N,{length}] a, float[N,{length}] b, float[{length}] w)
+        => (float[] x, float[] y, float[] mean) {{
+        x = Add(a, b)  y, mean = LayerNormalization(x, w)
+    }}"""
+    length = 777 if length == "L" else length
+    a, b, w = normal((3, length)), normal((3, length), seed=1), normal(length, seed=2)
+    x, y, mean = open_session(model).run(None, {"a": a, "b": b, "w": w})
+    assert_close(x, a + b, 0)
+    assert_close(mean, x.mean(1, "f8", keepdims=True))
+    assert_close(y, (x - mean) / np.sqrt(x.var(1, "f8", keepdims=True) + 1e-5) * w)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int64"])
+@pytest.mark.parametrize("length", [33, 9500, 20001])
+def test_the_repeated_end_of_a_row_counts_once(kind, length):
+    model = f"""g ({kind}[N,{length}] x) => ({kind}[] y) <int64[1] last = {{1}}> {{
+        total = ReduceSum(x, last)  y = Add(x, total)
+    }}"""
+    x = normal((2, length), kind, scale=30)
+    assert_close(open_session(model).run(None, {"x": x})[0], x + x.sum(1, kind, keepdims=True))
+
+
+@pytest.mark.parametrize("length", [5, 20000])
+def test_a_nan_anywhere_is_the_greatest(length):
+    model = f"""g (float[N,{length}] x) => (float[] y) <int64[1] last = {{1}}> {{
+        most = ReduceMax(x, last)  y = Min(x, most)
+    }}"""
+    x = normal((3, length))
+    x[0, 0] = x[1, -1] = np.nan
+    (y,) = open_session(model).run(None, {"x": x})
+    assert np.isnan(y[:2]).all()
+    assert_close(y[2], x[2], 0)

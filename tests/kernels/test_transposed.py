@@ -1,0 +1,57 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.support import assert_close, normal, open_session, runners
+
+
+def kernels(session):
+    (stage,) = runners(session)
+    return [code.name for bound in stage.latest_bucket.launches.values() for code in bound.codes]
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))][1:])
+@pytest.mark.parametrize("declared", ["A,B,C", "17,33,70"])
+def test_every_order_of_three_axes(order, declared):
+    session = open_session(
+        f"g (float[{declared}] x) => (float[] y) {{ y = Transpose<perm={list(order)}>(x) }}"
+    )
+    others = [(1, 1, 1), (64, 2, 128), (3, 129, 65), (2, 0, 5)] if "A" in declared else []
+    for shape in [(17, 33, 70), *others]:
+        x = normal(shape)
+        assert_close(session.run(None, {"x": x})[0], x.transpose(order), 0)
+        if shape[0] == 17:
+            assert kernels(session) == ["pointwise" if order[-1] == 2 else "transposed"]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("int8", "i1"), ("double", "f8")])
+@pytest.mark.parametrize("order", [[0, 2, 3, 1], [0, 3, 1, 2]])
+def test_short_neighbouring_axes_share_a_side(kind, dtype, order):
+    session = open_session(
+        f"g ({kind}[N,A,B,C] x) => ({kind}[] y) {{ y = Transpose<perm={order}>(x) }}"
+    )
+    x = normal((2, 40, 7, 7) if order[1] == 2 else (2, 7, 7, 40), dtype, scale=30)
+    assert_close(session.run(None, {"x": x})[0], x.transpose(order), 0)
+    assert kernels(session) == ["transposed"]
+
+
+def test_more_operands_than_shared_memory_holds_and_some_that_are_not_transposed():
+    inputs = ", ".join(f"float[M,N] {name}" for name in "abcd")
+    session = open_session(f"""g ({inputs}, float[N,M] r, float[M] bias) => (float[] y, float[] z) {{
+        s = Sum(a, b, c, d)  t = Transpose(s)  u = Add(t, r)  y = Add(u, bias)  z = Relu(y)
+    }}""")
+    feeds = {name: normal((70, 90), seed=n) for n, name in enumerate("abcd")}
+    feeds |= {"r": normal((90, 70)), "bias": normal(70)}
+    y, z = session.run(None, feeds)
+    assert_close(y, sum(feeds[name] for name in "abcd").T + feeds["r"] + feeds["bias"])
+    assert_close(z, np.maximum(y, 0), 0)
+    assert kernels(session) == ["transposed"]
+
+
+def test_a_transpose_of_gathered_rows():
+    session = open_session(
+        "g (float[M,N] x, int64[K] i) => (float[] y) { rows = Gather(x, i)  y = Transpose(rows) }"
+    )
+    x, i = normal((50, 40)), np.arange(-20, 20)
+    assert_close(session.run(None, {"x": x, "i": i})[0], x[i].T, 0)
