@@ -13,7 +13,7 @@ from cuonnx.api import arrays
 from cuonnx.api.values import OrtValue
 from cuonnx.errors import InvalidArgument, MissingInput
 from cuonnx.frontend.model import Declaration, Graph
-from cuonnx.ir.dtypes import BOOL, INTEGERS, STRING, Array
+from cuonnx.ir.dtypes import BOOL, INTEGERS, ON_GPU, STRING, Array
 from cuonnx.ir.values import Value
 from cuonnx.runtime.device import Device
 
@@ -59,6 +59,13 @@ class Feeds:
             declared = self._inputs.get(name) or Declaration(name, "an initializer", dtype, None)
             values[name] = self._value(declared, given[name])
         return values
+
+    @staticmethod
+    def are_as_given(feeds: Mapping[str, Value], given: Mapping[str, Any]) -> bool:
+        """Whether checking has changed nothing, and a kernel could read them as they are."""
+        return len(feeds) == len(given) and all(
+            x is given[name] and x.dtype in ON_GPU for name, x in feeds.items()
+        )
 
     def any_on_gpu(self, feeds: Mapping[str, Value]) -> bool:
         if device := self._device:

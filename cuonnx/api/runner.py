@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +18,7 @@ from cuonnx.frontend.model import Graph
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.values import Value
 from cuonnx.runtime.call import Observer, Request
-from cuonnx.runtime.engine import Engine, Settings
+from cuonnx.runtime.engine import MOST_FORMS, Engine, Settings
 from cuonnx.runtime.executor import Executor
 
 
@@ -48,6 +48,8 @@ class Runner:
         self.executor = Executor(self.engine)
         self.worker = ThreadPoolExecutor(1, thread_name_prefix="cuonnx")
         self._gpu = int(cuda["device_id"]) if cuda else None
+        # By the form of a call that has passed every check: its inputs in order, and the rest.
+        self._checked: dict[Hashable, tuple[list[str], tuple[str, ...], Request]] = {}
 
     def run(
         self,
@@ -62,9 +64,17 @@ class Runner:
         observer: Observer | None = None,
     ) -> list[Value]:
         """Unless told, it leaves the outputs on the GPU if it is given an array there."""
+        trace, form = self.trace if traced else None, None
+        if options is None and override is None and not (warm_up or trace or observer):
+            form = _form(names, given, outputs_on_host)
+            if known := self._checked.get(form):
+                order, outputs, request = known
+                return self.executor.run({name: given[name] for name in order}, outputs, request)
         if options is not None and not isinstance(options, RunOptions):
             raise InvalidArgument(f"run_options must be cuonnx.RunOptions, not {type(options)}")
-        feeds, trace = self.feeds(given), self.trace if traced else None
+        feeds = self.feeds(given)
+        if form and not self.feeds.are_as_given(feeds, given):
+            form = None
         if override is not None:
             feeds |= self.feeds.overrides(override)
         on_gpu = self.feeds.any_on_gpu(feeds)
@@ -72,8 +82,12 @@ class Runner:
             outputs_on_host = not on_gpu or OrtValue in map(type, given.values())
         lap, start = (trace.lap, trace.now()) if trace else (None, 0)
         on_gpu = on_gpu or not outputs_on_host
-        request = Request(on_gpu, outputs_on_host, warm_up, options, lap, observer)
-        results = self.executor.run(feeds, self.outputs(names), request)
+        request = Request(on_gpu, outputs_on_host, warm_up, options, lap, observer, form)
+        results = self.executor.run(feeds, outputs := self.outputs(names), request)
+        if form:
+            if len(self._checked) >= MOST_FORMS:
+                self._checked.clear()
+            self._checked[form] = [*feeds], outputs, request
         if trace:
             trace.add("model_run", start)
         if options and "gpu" in options._entries.get(SHRINKAGE, ""):
@@ -102,6 +116,17 @@ class Runner:
     def wait_for_gpu(self) -> None:
         if self.engine.device:
             self.engine.device.wait_for_all_streams()
+
+
+def _form(names: Any, given: Any, outputs_on_host: bool | None) -> Hashable:
+    """All that checks and Programs see of a call. It is None for anything but a dict of arrays."""
+    try:
+        feeds = [(name, type(x), x.dtype, x.shape) for name, x in given.items()]
+        form: tuple[Any, ...] = (type(given), type(names), *(names or ()), outputs_on_host, *feeds)
+        hash(form)
+    except (AttributeError, TypeError):
+        return None
+    return form
 
 
 def _precision(graph: Graph, options: Mapping[str, str]) -> Precision | None:

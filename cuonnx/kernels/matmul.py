@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -55,6 +56,10 @@ class Product:
     exact: Sequence[Dim]  # batch, columns, inner; then offset, pitch and batch stride of a and b
     by_rows: tuple[bool, bool]
     weights: bool
+
+    def operations(self, capacity: Capacity, exact: Capacity) -> int:
+        rows = (capacity if self.pads_rows else exact)(self.rows)
+        return 2 * rows * math.prod(map(exact, self.exact[:3]))
 
     def resolve(
         self, addresses: Sequence[int], capacity: Capacity, exact: Capacity

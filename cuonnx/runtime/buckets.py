@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from cuonnx.ir.expr import Dim, content
 from cuonnx.ir.sizes import compile_sizes
+from cuonnx.kernels.source import power_of_two
 
 _ROW_TILE = 32  # fewer rows than this take a matrix product no less time
 _NARROW = 2**30  # the most elements that 32-bit indices serve, with room for rounding up
@@ -42,6 +43,11 @@ class Buckets:
         values = self._evaluate(*sizes)
         rounded = (_round_up(n, *how) for n, how in zip(values, self._steps.values(), strict=False))
         return (*rounded, *values[len(self._steps) :], needs_wide_indices(self._indexed(*sizes)))
+
+    def coarse(self, key: Key) -> Key:
+        """A bucket that holds the one of `key`, and others up to the next power of two."""
+        count = len(self._steps)
+        return (*map(power_of_two, key[:count]), *key[count:])
 
     def bounds(self, key: Key, sizes: Key | None) -> Bounds:
         units = dict(zip(self._steps, key, strict=False))

@@ -9,7 +9,7 @@ from cuonnx.ir import graph
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, INT64, NARROW, ON_GPU, UINT8, Array
 from cuonnx.ir.folding import is_small
 from cuonnx.ir.primitives import Input
-from cuonnx.ir.program import Segment
+from cuonnx.ir.program import ENTROPY, Place, Segment
 from cuonnx.ir.sizes import compile_guards
 from cuonnx.ir.values import Key, Value
 from cuonnx.runtime.compiled import CompiledStage
@@ -84,6 +84,20 @@ class Request(NamedTuple):
     switch: Switch | None = None
     lap: Lap | None = None
     observer: Observer | None = None
+    form: Hashable = None  # shared by calls that differ only in their elements, and use no options
+
+
+class Repeat(NamedTuple):
+    """All that a call has come to, if that was one compiled stage. It holds for the same form."""
+
+    stage: CompiledStage
+    sizes: tuple[int, ...]
+    keys: Sequence[int]  # of the results, in order
+
+    def run(self, feeds: Mapping[Any, Value], outputs_on_host: bool) -> list[Value]:
+        keys = self.keys
+        results = self.stage.run(feeds, self.sizes, keys if outputs_on_host else (), False, None)
+        return [*map(results.__getitem__, keys)]
 
 
 class Call:
@@ -92,6 +106,7 @@ class Call:
         self.values: dict[Any, Value] = {}
         self.sizes: list[int] = []
         self.answers: list[Sequence[Value]] = []  # what a walk would have been told so far
+        self._parts: list[Part] = []
 
     def admit(self, values: Mapping[Any, Value]) -> tuple[Hashable, ...]:
         """Take in inputs, and give their signature: all that a walk sees of them but sizes."""
@@ -110,6 +125,7 @@ class Call:
     def run(self, branch: Branch) -> None:
         segment, values, request = branch.segment, self.values, self.request
         to_host: Container[int]
+        self._parts += branch.parts
         for part in branch.parts:
             keys, sizes = part.keys, part.own(self.sizes)
             if segment.final or segment.procedure:
@@ -124,6 +140,14 @@ class Call:
                     request.observer.ran(runner, Work(values, sizes, to_host))
             for key, own in keys.items():
                 values[key] = values[own]
+
+    def as_repeat(self, places: Sequence[Place]) -> Repeat | None:
+        match self._parts:
+            case [Part([CompiledStage() as stage], keys, None)] if not self.answers:
+                own = [keys[at] for at in places if isinstance(at, int) and at in keys]
+                if len(set(own)) == len(places) and ENTROPY not in self.values:
+                    return Repeat(stage, tuple(self.sizes), own)
+        return None
 
 
 def as_sizes(array: Array) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -20,15 +21,17 @@ from cuonnx.kernels.matmul import Product
 from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime import tuning
 from cuonnx.runtime.arena import Arena
-from cuonnx.runtime.buckets import Buckets, Key
+from cuonnx.runtime.buckets import Bounds, Buckets, Key
 from cuonnx.runtime.device import Device, Lap, Launch, aligned
 from cuonnx.runtime.faults import Faults
 from cuonnx.runtime.launching import Bound, Launcher, Place
+from cuonnx.runtime.sharing import Sharing
 from cuonnx.runtime.transfers import Transfers
 from cuonnx.runtime.weights import Weights
 
 _MOST_BUCKETS = 256
 _MOST_COUNTED = 4096  # sets of sizes
+_FEW_BUCKETS = 4
 
 
 class Gpu:
@@ -117,6 +120,7 @@ class CompiledStage:
         self._buckets: OrderedDict[tuple[Key, Key | None], Bucket] = OrderedDict()
         self._tunes_exact_sizes = gpu.tuner.enabled and any(isinstance(w, Stencil) for w in work)
         self._calls: Counter[Key] = Counter()
+        self._sharing = Sharing(self._rounding, products, len(plan.launches), gpu.device)
         self._generation = gpu.arena.generation
 
     def run(
@@ -131,7 +135,8 @@ class CompiledStage:
 
         `warm_up` asks for the tuning and the capture that would otherwise wait to be earned.
         """
-        bucket = self._bucket(self._rounding.key(sizes), self._favourite(sizes, warm_up))
+        key, favourite = self._rounding.key(sizes), self._favourite(sizes, warm_up)
+        bucket = self._bucket(key, favourite, may_share=not (warm_up or favourite))
         self.copy_in(bucket, values, sizes)
         if lap:
             self._launch_one_by_one(bucket, lap)
@@ -205,21 +210,21 @@ class CompiledStage:
             device.synchronize()
             lap(nodes, True)
 
-    def _bucket(self, rounded: Key, favourite: Key | None) -> Bucket:
+    def _bucket(self, rounded: Key, favourite: Key | None, *, may_share: bool) -> Bucket:
         arena, key = self._gpu.arena, (rounded, favourite)
         if key in self._buckets and self._generation == arena.generation:
             self._buckets.move_to_end(key)
             return self._buckets[key]
+        varies = len(self._buckets) >= _FEW_BUCKETS and self._generation == arena.generation
+        if may_share and varies and self._gpu.tuner.enabled:  # Both change a result's last bits.
+            return self._bucket(self._sharing.key(rounded, self._fits), None, may_share=False)
 
         bounds = self._rounding.bounds(rounded, favourite)
-        offsets = [self._sizes_bytes]
-        for slot in self._slots:
-            offsets.append(
-                offsets[-1] + aligned(max(bounds.capacity(n) * each for n, each in slot))
-            )
+        offsets = self._lay_out(bounds)
         arena.reserve(offsets[-1])
         if self._generation != arena.generation:
             self._buckets.clear()
+            self._sharing.forget()
             self._generation = arena.generation
         if len(self._buckets) >= _MOST_BUCKETS:
             self._buckets.popitem(last=False)
@@ -229,6 +234,13 @@ class CompiledStage:
         self._bind(bucket)
         self._buckets[key] = bucket
         return bucket
+
+    def _lay_out(self, bounds: Bounds) -> list[int]:
+        lengths = (max(bounds.capacity(n) * each for n, each in slot) for slot in self._slots)
+        return [*accumulate(map(aligned, lengths), initial=self._sizes_bytes)]
+
+    def _fits(self, bounds: Bounds) -> bool:
+        return self._lay_out(bounds)[-1] <= self._gpu.arena.size
 
     def _bind(self, bucket: Bucket) -> list[Launch]:
         """Bring its launches up to date with the tuner's choices."""

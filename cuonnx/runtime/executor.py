@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from cuonnx.errors import Fail, InvalidArgument, OutOfMemory
@@ -28,21 +28,16 @@ class Executor:
     ) -> list[Value]:
         """`feeds` are valid, and in the order of the graph's inputs. The results are complete."""
         engine = self._engine
-
-        def attempt() -> list[Value]:
-            try:
-                return self._on_device(lambda: engine.run(feeds, outputs, request), request.on_gpu)
-            except MemoryError as error:
-                raise OutOfMemory(str(error) or "the host has no more memory") from None
-
         with self._lock:
             self.check_open()
             if engine.gpu:
                 for make_room in (engine.gpu.shrink, engine.forget):
-                    with contextlib.suppress(OutOfMemory):
-                        return attempt()
+                    try:
+                        return self._attempt(feeds, outputs, request)
+                    except OutOfMemory:
+                        pass  # Its traceback must be gone, or that would hold on to arrays.
                     self._on_device(make_room)
-            return attempt()
+            return self._attempt(feeds, outputs, request)
 
     def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """Fill the first of each pair, which is dense on the session's GPU, from the second."""
@@ -68,6 +63,16 @@ class Executor:
     def check_open(self) -> None:
         if not self.is_open:
             raise Fail("the session is closed")
+
+    def _attempt(
+        self, feeds: Mapping[str, Value], outputs: tuple[str, ...], request: Request
+    ) -> list[Value]:
+        try:
+            return self._on_device(
+                partial(self._engine.run, feeds, outputs, request), request.on_gpu
+            )
+        except MemoryError as error:
+            raise OutOfMemory(str(error) or "the host has no more memory") from None
 
     def _on_device(self, work: Callable[[], _Result], follow_caller: bool = False) -> _Result:
         if not (gpu := self._engine.gpu):

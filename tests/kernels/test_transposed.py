@@ -38,7 +38,8 @@ def test_short_neighbouring_axes_share_a_side(kind, dtype, order):
 
 def test_more_operands_than_shared_memory_holds_and_some_that_are_not_transposed():
     inputs = ", ".join(f"float[M,N] {name}" for name in "abcd")
-    session = open_session(f"""g ({inputs}, float[N,M] r, float[M] bias) => (float[] y, float[] z) {{
+    session = open_session(f"""g ({inputs}, float[N,M] r, float[M] bias)
+        => (float[] y, float[] z) {{
         s = Sum(a, b, c, d)  t = Transpose(s)  u = Add(t, r)  y = Add(u, bias)  z = Relu(y)
     }}""")
     feeds = {name: normal((70, 90), seed=n) for n, name in enumerate("abcd")}

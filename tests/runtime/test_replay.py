@@ -41,6 +41,31 @@ def test_a_bucket_is_captured_when_it_returns_and_serves_other_sizes():
     assert (capture.call_count, load.call_count) == (1, 1)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_varied_sizes_share_coarse_buckets_until_one_keeps_returning(deterministic):
+    options = cuonnx.SessionOptions(use_deterministic_compute=deterministic)
+    session = open_session(MODEL, options=options)
+    for length in (4096, 1, 2, 4, 8):
+        check(session, 1, length)
+    (stage,) = runners(session)
+    before = len(stage._buckets)
+    for length in range(520, 1024, 64):
+        check(session, 1, length)
+    assert len(stage._buckets) - before == (8 if deterministic else 1)
+    for _ in range(64):
+        check(session, 1, 520)
+    assert len(stage._buckets) - before == (8 if deterministic else 2)
+
+
+def test_a_coarse_bucket_does_not_make_the_arena_grow():
+    session = open_session(MODEL)
+    for length in (600, 1, 2, 4, 8):
+        check(session, 1, length)
+    size = (arena := session._runner.engine.gpu.arena).size
+    check(session, 1, 520)
+    assert arena.size == size
+
+
 def test_capture_can_be_turned_off():
     session = open_session(MODEL, enable_cuda_graph=0)
     capture = spy(session, "capture")
