@@ -226,7 +226,7 @@ def on_cpu(engine: str, folder: Path):
     call, _ = engines.plain_run(session, minilm.random_feeds(8, 128, seed=0))
     call()
     yield
-    return {"ms": _median_ms(call, warm_ups=2, least=10), "cores": os.cpu_count()}
+    return {"ms": median_ms(call, warm_ups=2, least=10), "cores": os.cpu_count()}
 
 
 def _warm_disk_cache(engine: str, path: Path, calls: list[engines.Feeds]) -> None:
@@ -264,10 +264,10 @@ def measure(call: engines.Call, variant: Variant, batch: int, work: Path) -> dic
     for _ in range(3):
         run()
     error = _error(to_numpy(run()), np.load(work / f"{variant}-{batch}.npy"))
-    return {"ms": _median_ms(run), "error": error} if error < MOST_ERROR else {"wrong": error}
+    return {"ms": median_ms(run), "error": error} if error < MOST_ERROR else {"wrong": error}
 
 
-def _median_ms(run, warm_ups: int = 10, least: int = 50) -> float:
+def median_ms(run, warm_ups: int = 10, least: int = 50) -> float:
     times = []
     while len(times) < warm_ups + least or sum(times) < 0.3:
         start = time.perf_counter()

@@ -17,7 +17,14 @@ NAMES = {
     "resnet": "ResNet-50",
     "mobilenet": "MobileNetV2",
 }
-CLASSIFIERS = {"vit": "ViT", "resnet": "ResNet", "mobilenet": "MobileNetV2"}  # as in transformers
+OUTSIDE = {"convnext": "ConvNeXt-T", "swin": "Swin-T", "t5": "T5-small's encoder"}
+CLASSIFIERS = {  # with their names in transformers
+    "vit": "ViT",
+    "resnet": "ResNet",
+    "mobilenet": "MobileNetV2",
+    "convnext": "ConvNext",
+    "swin": "Swin",
+}
 PRECISIONS = {"fp16": "float16", "fp32": "float32"}
 
 
@@ -25,7 +32,7 @@ PRECISIONS = {"fp16": "float16", "fp32": "float32"}
 class Variant:
     """One exported file."""
 
-    model: str  # one of NAMES
+    model: str  # one of NAMES or OUTSIDE
     precision: str  # "fp16" or "fp32"
     exporter: str = "dynamo"  # or "torchscript"
 
@@ -37,7 +44,7 @@ class Variant:
 
     @property
     def is_convolutional(self) -> bool:
-        return self.model in ("resnet", "mobilenet")
+        return self.model in ("resnet", "mobilenet", "convnext")
 
     def feeds(self, batch: int) -> dict[str, np.ndarray]:
         return (
@@ -93,6 +100,8 @@ def module(model: str, precision: str, **config):
         )
     elif model == "gpt2":
         whole = Body(transformers.GPT2Model(transformers.GPT2Config(use_cache=False, **config)))
+    elif model == "t5":
+        whole = Body(transformers.T5EncoderModel(transformers.T5Config(**config)))
     else:
         settings = getattr(transformers, f"{CLASSIFIERS[model]}Config")(num_labels=1000, **config)
         whole = Classifier(transformers.AutoModelForImageClassification.from_config(settings))

@@ -24,15 +24,19 @@ def record(setting: dict, job: str, figures: dict, store: Path, page: Path) -> N
     page.write_text(between.sub(lambda _: tables(results), page.read_text("utf-8")), "utf-8")
 
 
+def figure(figures: dict, *path: object) -> float | str:
+    """One of a job's figures, or the word for why there is none."""
+    value = {str(key): inner for key, inner in figures.items()}
+    for key in path:
+        if trouble := next((word for word in _TROUBLES if word in value), None):
+            return trouble
+        value = value.get(str(key), {"missing": ""})
+    return "missing" if isinstance(value, dict) else value
+
+
 def tables(results: dict) -> str:
     def at(job: str, *path: object) -> float | str:
-        """A figure, or the word for why there is none."""
-        value = results["jobs"].get(job, {"missing": ""})
-        for key in path:
-            if trouble := next((word for word in _TROUBLES if word in value), None):
-                return trouble
-            value = value.get(str(key), {"missing": ""})
-        return "missing" if isinstance(value, dict) else value
+        return figure(results["jobs"].get(job, {}), *path)
 
     fixed = []
     for variant in FIXED:
@@ -50,11 +54,11 @@ def tables(results: dict) -> str:
                     *names,
                     run,
                     their_run,
-                    _ratio(their_run, run),
+                    ratio(their_run, run),
                     gpu,
                     tuned,
                     compiled,
-                    _ratio(best, gpu),
+                    ratio(best, gpu),
                 ]
             )
     streams = [
@@ -67,7 +71,7 @@ def tables(results: dict) -> str:
             [at(f"{engine} {name}", key) for engine in ("cuonnx", "onnxruntime")]
             for key in ("first s", "second ms", "third ms")
         )
-        decoding.append([title, *second, _ratio(*second[::-1]), *third, *first])
+        decoding.append([title, *second, ratio(*second[::-1]), *third, *first])
     starts = [
         [f"{NAMES[variant.model]}, {variant.precision}, {variant.exporter}"]
         + [at(f"warm {variant}", "launches")]
@@ -124,7 +128,7 @@ def tables(results: dict) -> str:
     return "\n" + "\n\n".join(sections) + "\n\n"
 
 
-def _ratio(theirs: float | str, ours: float | str) -> str:
+def ratio(theirs: float | str, ours: float | str) -> str:
     return "" if isinstance(theirs, str) or isinstance(ours, str) else f"**{theirs / ours:.2f}x**"
 
 
