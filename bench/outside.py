@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path(__file__).with_name("work"))
     work = parser.parse_args().work
     work.mkdir(parents=True, exist_ok=True)
-    variants = [Variant(model, "fp16") for model in OUTSIDE]
+    variants = [Variant(model, "fp16", "torchscript") for model in OUTSIDE]
     list(measure_all({f"build {v}": Worker(jobs.build, v, work) for v in variants}))
     workers = {f"{name} {v}": Worker(job, v, work) for v in variants for name, job in JOBS.items()}
     results = dict(measure_all(workers))

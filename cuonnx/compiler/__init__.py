@@ -31,7 +31,7 @@ def compile_plan(outputs: Sequence[Tensor], target: Target) -> Plan:
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower_integers(x, target))
     outputs = layout.keep_channels_last(outputs)
     outputs = rewrite(outputs, convolutions.fold)
-    outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x))
+    outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x) or reductions.divide_once(x))
     outputs = rewrite(outputs, lambda x, uses: reductions.split(x) or operands.lay_out(x))
     outputs = [operands.contiguous(x) for x in outputs]
     return make_plan(freeze(outputs, {}))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from cuonnx.compiler.calls import Attention, Bias, Mask, Target
-from cuonnx.compiler.matching import either_way, is_private, operands_of, scaled
+from cuonnx.compiler.matching import as_softmax, either_way, is_private, operands_of, scaled
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT32, FLOATS, HALVES, INT64
@@ -63,8 +63,12 @@ def _as_one_call(x: Tensor, uses: Uses) -> Tensor | None:
         if zeroes_nan:
             inner += [weights, guard[0]]
             weights = _uncast(guard[2], inner)
-    logits = _softmax_input(weights, inner)
-    scores = logits and _scores(logits, _MOST_STEPS)
+    softmax = as_softmax(weights)
+    if not softmax or softmax.total.op != p.Reduce("add", (weights.rank - 1,)):
+        return None
+    logits, *steps = softmax
+    inner += [weights, *steps]
+    scores = _scores(logits, _MOST_STEPS)
     if not scores or not is_private(inner + scores.inner, x, uses):
         return None
 
@@ -101,23 +105,6 @@ def _uncast(x: Tensor, inner: list[Tensor]) -> Tensor:
         inner.append(x)
         x = x.args[0]
     return x
-
-
-def _softmax_input(x: Tensor, inner: list[Tensor]) -> Tensor | None:
-    """`s`, if `x` is `e / sum(e)` with `e = exp(s - max(s))`, along the last axis."""
-    try:
-        e, total = operands_of(x, "div")
-        (shifted,) = operands_of(e, "exp")
-        s, largest = operands_of(shifted, "sub")
-    except ValueError:
-        return None
-    last = (x.rank - 1,)
-    if (total.op, total.args) != (p.Reduce("add", last), (e,)):
-        return None
-    if (largest.op, largest.args) != (p.Reduce("max", last), (s,)):
-        return None
-    inner += [x, e, total, shifted, largest]
-    return s
 
 
 def _scores(x: Tensor, depth: int) -> _Scores | None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection
+from typing import NamedTuple
 
 from cuonnx.ir.graph import Uses
-from cuonnx.ir.primitives import Map
+from cuonnx.ir.primitives import Map, Reduce
 from cuonnx.ir.tensor import Tensor
 
 
@@ -31,6 +32,31 @@ def scaled(x: Tensor) -> tuple[Tensor, float] | None:
         if factor and math.isfinite(factor) and 1e-12 < abs(factor) < 1e12 and y.shape == x.shape:
             return y, factor
     return None
+
+
+class Softmax(NamedTuple):
+    """`powers / total`, where `powers = exp(shifted)` and `shifted = logits - largest`."""
+
+    logits: Tensor
+    largest: Tensor
+    shifted: Tensor
+    powers: Tensor
+    total: Tensor
+
+
+def as_softmax(x: Tensor) -> Softmax | None:
+    try:
+        powers, total = operands_of(x, "div")
+        (shifted,) = operands_of(powers, "exp")
+        logits, largest = operands_of(shifted, "sub")
+    except ValueError:
+        return None
+    axes = getattr(total.op, "axes", ())
+    if (total.op, total.args) != (Reduce("add", axes), (powers,)):
+        return None
+    if (largest.op, largest.args) != (Reduce("max", axes), (logits,)):
+        return None
+    return Softmax(logits, largest, shifted, powers, total)
 
 
 def is_private(inner: Collection[Tensor], root: Tensor, uses: Uses) -> bool:

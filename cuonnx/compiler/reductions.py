@@ -1,7 +1,8 @@
-"""Splits a reduction whose few long rows would leave most of the GPU idle."""
+"""Recasts reductions so that memory, and nothing else, bounds their speed."""
 
 from __future__ import annotations
 
+from cuonnx.compiler.matching import as_softmax
 from cuonnx.ir import primitives as p
 from cuonnx.ir.expr import ceil_divide, hint, product
 from cuonnx.ir.functions import pad
@@ -16,7 +17,14 @@ _PARTS = 512
 _LANES = 8  # A part begins where a wide load can.
 
 
+def divide_once(x: Tensor) -> Tensor | None:
+    """A division is a third of a softmax's work. Its total is 1 or more, so it has a reciprocal."""
+    softmax = as_softmax(x)
+    return softmax.powers * (1 / softmax.total) if softmax else None
+
+
 def split(x: Tensor) -> Tensor | None:
+    """Few long rows would leave most of the GPU idle."""
     if not isinstance(x.op, p.Reduce):
         return None
     (source,), function, axes = x.args, x.op.function, x.op.axes
@@ -27,7 +35,9 @@ def split(x: Tensor) -> Tensor | None:
         # The pixels of a channels-last image: down all its columns at once, and then across.
         return source.reduce(function, axes[0]).reduce(function, axes[1:])
     long, few = (8 * _LONG_COLUMN, _FEW_COLUMNS) if inner else (_LONG_ROW, _FEW_ROWS)
-    if hint(length) < long or hint(x.size) > few:
+    # The total of a whole tensor grows with the batch, however small the first call was.
+    may_grow = x.size == 1 and not isinstance(length, int)
+    if not may_grow and (hint(length) < long or hint(x.size) > few):
         return None
     outer = [axis for axis in kept if axis not in inner]
     before, after = (product(x.shape[axis] for axis in side) for side in (outer, inner))

@@ -53,12 +53,13 @@ def _remainder_of_sizes(a: Dim, b: Dim) -> Dim:
 _ANY = ON_GPU | NARROW | COMPLEX | {STRING}
 _BITS = INTEGERS | {BOOL}
 _ANGLES = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-_OTHERS = ("exp", "expm1", "log", "log1p", "sqrt", "floor", "ceil", "rint")
+_OTHERS = ("expm1", "log", "log1p", "sqrt", "floor", "ceil", "rint")
 # From the name in C to the name in NumPy.
 _LIBM = {name: name for name in _ANGLES + _OTHERS} | {f"a{name}": f"arc{name}" for name in _ANGLES}
 
 SCALARS: dict[str, Scalar] = {
     **{name: Scalar(FLOATS, _ufunc(numpy), name + "({0})") for name, numpy in _LIBM.items()},
+    "exp": Scalar(FLOATS, _ufunc("exp"), "exp({0})", cuda_for_halves="exp_for_halves({0})"),
     "erf": Scalar(FLOATS, special.erf, "erf({0})", cuda_for_halves="erf_for_halves({0})"),
     "copy": Scalar(_ANY, lambda xp, x: x, "{0}"),
     "neg": Scalar(NUMBERS, _ufunc("negative"), "-{0}", operator.neg),

@@ -20,7 +20,13 @@ DEVICE T magnitude(T x) {
     else return x < T(0) ? T(-x) : x;
 }
 
-// erf for a result in half precision, in a third of the instructions. The polynomial is fitted to
+// exp for a result in half precision. It squares a root, because quick_exp2 gives no subnormals.
+DEVICE float exp_for_halves(float x) {
+    const float root = quick_exp2(x * 0.72134752f);
+    return root * root;
+}
+
+// erf for the same, in a third of the instructions. The polynomial is fitted to
 // log2(erfc), so that the error is relative both to erf and to 1 - erf, which GELU's tail needs.
 DEVICE float erf_for_halves(float x) {
     const float a = fabs(x);

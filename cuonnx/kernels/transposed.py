@@ -62,29 +62,29 @@ def generate(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Kernel | None:
     storing = elements.end_pass()[Level.LANE]
 
     def each_place(lines: list[str], *, x_first: bool) -> list[str]:
-        """Places past an edge repeat the last one inside it."""
         side = wide if x_first else high
         first = f"threadIdx.x % {side}"
         second = f"threadIdx.x / {side} + chunk * {_BLOCK // side}"
         x, y = (first, second) if x_first else (second, first)
-        head = [
-            f"const int x = {x}, y = {y};",
-            f"const Index across = lesser_of<Index>(left + x, {scope.index(width - 1)});",
-            f"const Index along = lesser_of<Index>(top + y, {scope.index(height - 1)});",
-        ]
-        return elements.each_chunk([*head, *lines])
+        return elements.each_chunk([f"const int x = {x}, y = {y};", *lines])
 
-    inside = "if (across == left + x && along == top + y)"
+    # Behind a test, loads would take turns. So places past an edge repeat the last one inside it.
+    nearest = [
+        f"const Index across = lesser_of<Index>(left + x, {scope.index(width - 1)});",
+        f"const Index along = lesser_of<Index>(top + y, {scope.index(height - 1)});",
+    ]
+    inside = f"if (across < {scope.index(width)} && along < {scope.index(height)})"
+    storing = ["const Index across = left + x, along = top + y;", *block(inside, storing)]
     body = [
         "const Index tile = blockIdx.x;",
         *wait_or_leave(f"tile >= {scope.index(count)}", count),
         f"const Index left = {scope.index(left * wide)}, top = {scope.index(top * high)};",
         *elements.registers,
-        *each_place(elements.fills, x_first=True),
+        *each_place(nearest + elements.fills, x_first=True),
         "__syncthreads();",
         *before,
-        *each_place(computing, x_first=False),
-        *each_place(block(inside, storing), x_first=False),
+        *each_place(nearest + computing, x_first=False),
+        *each_place(storing, x_first=False),
     ]
     code = scope.function("fused.cuh", "transposed", _BLOCK, body)
     return Kernel(

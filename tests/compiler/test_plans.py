@@ -43,6 +43,10 @@ def test_reductions_along_different_axes_do_not_share_a_kernel():
     assert launches(compiled(nodes)) == ["Fusion"] * 2
 
 
+def test_the_total_of_a_tensor_that_may_grow_is_shared_out_however_small_it_begins():
+    assert launches(compiled("y = ReduceSum(x)")) == ["Fusion"] * 2
+
+
 def test_equal_work_is_done_once():
     session = compiled("a = MatMul(x, w) b = MatMul(x, w) y = Add(a, b)", w=normal((32, 8)))
     assert launches(session) == ["Linear", "Fusion"]

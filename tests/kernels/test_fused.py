@@ -55,16 +55,20 @@ def test_wide_indices_give_the_same_results(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["float16", "bfloat16"])
-def test_erf_and_gelu_of_every_half_are_within_one_step(kind):
+def test_erf_gelu_and_exp_of_every_half_are_within_one_step(kind):
     dtype = FLOAT_TYPES[kind][0]
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
-    model = f"g ({kind}[N] x) => ({kind}[] y, {kind}[] z) {{ y = Erf(x)  z = Gelu(x) }}"
-    y, z = open_session(model).run(None, {"x": x})
+    model = f"""g ({kind}[N] x) => ({kind}[] y, {kind}[] z, {kind}[] e) {{
+        y = Erf(x)  z = Gelu(x)  e = Exp(x)
+    }}"""
+    y, z, e = open_session(model).run(None, {"x": x})
     step = 2.0 ** -(10 if kind == "float16" else 7)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         wide = x.astype("f8")
+        exp = np.exp(wide).astype(dtype)
         erf = np.vectorize(math.erf)(wide)
         gelu = wide / 2 * np.vectorize(math.erfc)(-wide / math.sqrt(2))
+    assert_close(e, exp, step, atol=2.0 ** -(24 if kind == "float16" else 133))
     assert_close(y, erf, step, atol=2**-24)
     assert_close(z, gelu, step, atol=2**-22)  # In float32, 1 + erf is no finer than this.
 
