@@ -15,7 +15,7 @@ from bench.workers import Worker, measure_all
 
 KINDS = {"float16": ("float16", 2e-3), "float32": ("float", 1e-4)}  # in ONNX, and the most error
 WORKERS = 8
-REPEATS = 20
+REPEATS = 100
 
 
 class Case(NamedTuple):
@@ -124,7 +124,9 @@ def _seconds(launch) -> float:
         launch(0)
         mark.record()
     marks[-1].synchronize()
-    return statistics.median(starmap(cupy.cuda.get_elapsed_time, pairwise(marks))) / 1e3
+    # At first the driver may still be clearing the memory that the last case gave back.
+    late = pairwise(marks[REPEATS // 2 :])
+    return statistics.median(starmap(cupy.cuda.get_elapsed_time, late)) / 1e3
 
 
 def copy_rate():

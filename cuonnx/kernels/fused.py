@@ -15,7 +15,7 @@ from cuonnx.kernels import rows, transposed
 from cuonnx.kernels.elements import Elements
 from cuonnx.kernels.source import Capacity, Geometry, Kernel, Scope, block, wait_or_leave
 
-_BLOCK = 128
+_BLOCK = 256
 
 
 def generate(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) -> Kernel:

@@ -34,12 +34,13 @@ from cuonnx.kernels.source import (
 )
 
 _WARP = 32
-_BLOCK = 128  # threads, where a team has fewer
+_BLOCK = 256  # threads, where a team has fewer
 _LARGEST_BLOCK = 1024
-_HOLDING_BLOCK = 512  # One such block can load while another on its processor computes.
+_LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
+_HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
 _LARGEST_CLUSTER = 8
 _HELD = 32  # elements of a row that a thread keeps in registers
-_HELD_IF_FREE = 16  # the same for a length that varies, where a short row pays for them all
+_HELD_IF_FREE = (8, 16)  # the same where lengths vary; each has its own copy of the passes
 _IN_FLIGHT = 8  # the fewest elements that a thread must load at once to keep memory busy
 _NEIGHBOURS = 32  # rows of a block, if its teams lie along y
 
@@ -57,6 +58,7 @@ class Rows:
     length: Dim
     axis: Literal["x", "y"]  # of a block, along which a team lies
     team: Team | None  # if it is the same in every call
+    share: int  # or else, the elements to give each thread
 
     @property
     def count(self) -> Dim:
@@ -72,8 +74,8 @@ class Rows:
         return self.team.blocks if self.team else 1
 
     def geometry(self, capacity: Capacity) -> Geometry:
-        count, least = capacity(self.count), -(-capacity(self.length) // _HELD_IF_FREE)
-        threads = self.team.threads if self.team else _threads(least, self.axis)
+        count, length = capacity(self.count), capacity(self.length)
+        threads = self.team.threads if self.team else _threads(length, self.share, self.axis)
         if self.axis == "y":
             teams = max(_NEIGHBOURS, _BLOCK // threads)
             return Geometry(-(-count // teams), teams, threads)
@@ -88,7 +90,7 @@ def generate(fusion: Fusion, scope: Scope, lanes: int, target: Target) -> Kernel
     rereads = len(fusion.reductions) > 1 or bool(_stored_whole(fusion))
     blocks = _LARGEST_CLUSTER if rereads and target.architecture == 90 else 1
     team = _holding_team(length, axis, blocks) if isinstance(length, int) else None
-    rows = Rows(fusion, scope, lanes, length, axis, team)
+    rows = Rows(fusion, scope, lanes, length, axis, team, _HELD_IF_FREE[-1] if rereads else _HELD)
 
     checks: list[str] = []
     if team:
@@ -96,8 +98,8 @@ def generate(fusion: Fusion, scope: Scope, lanes: int, target: Target) -> Kernel
         work = _Passes(rows, checks, chunks, holds=True).lines()
     else:
         work = _Passes(rows, checks, max(2, _IN_FLIGHT // lanes), holds=False).lines()
-    if rereads and not isinstance(length, int):
-        chunks, runs = _HELD_IF_FREE // lanes, scope.index(rows.runs)
+    for share in reversed(_HELD_IF_FREE) if rereads and not isinstance(length, int) else ():
+        chunks, runs = share // lanes, scope.index(rows.runs)
         held = _Passes(rows, checks, chunks, holds=True).lines()
         work = [*block(f"if (0 < {runs} && {runs} <= {chunks} * team)", held), *block("else", work)]
 
@@ -222,18 +224,18 @@ def _axis(fusion: Fusion) -> Literal["x", "y"]:
 
 
 def _holding_team(length: int, axis: str, most_blocks: int) -> Team | None:
-    """One warp at most, which needs no barrier, unless that would give each thread too much."""
-    least = -(-length // _HELD)
+    blocks = 1
+    if axis == "x" and length > _HELD * _LONE_BLOCK:
+        blocks = min(-(-length // (_HELD * _HOLDING_BLOCK)), most_blocks)
+    threads = _threads(-(-length // blocks), _HELD, axis)
+    return Team(threads, blocks) if 0 < length <= _HELD * threads * blocks else None
+
+
+def _threads(length: int, share: int, axis: str) -> int:
+    """Along x a warp needs no barrier, so a short row takes as much of one as it can keep busy."""
+    least = -(-length // share)
     if axis == "y":
-        team = Team(_threads(-(-length // _HELD_IF_FREE), axis))
-    else:
-        blocks = min(-(-least // _HOLDING_BLOCK), most_blocks) or 1
-        wanted = max(min(_WARP, length // _IN_FLIGHT), -(-least // blocks))
-        team = Team(_threads(wanted, axis), blocks)
-    return team if 0 < least <= team.threads * team.blocks else None
-
-
-def _threads(least: int, axis: str) -> int:
-    if axis == "y" or least <= _WARP:
-        return min(power_of_two(least), _WARP if axis == "x" else _LARGEST_BLOCK // _NEIGHBOURS)
+        return min(power_of_two(least), _LARGEST_BLOCK // _NEIGHBOURS)
+    if least <= _WARP:
+        return min(power_of_two(max(least, length // _IN_FLIGHT)), _WARP)
     return min(-(-least // _WARP) * _WARP, _LARGEST_BLOCK)

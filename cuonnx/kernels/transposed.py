@@ -27,7 +27,7 @@ from cuonnx.kernels.source import (
     wait_or_leave,
 )
 
-_BLOCK = 256
+_BLOCK = 512
 _AREA = 4096  # of a tile
 _SIDE = 64
 _SHORTEST = 16  # With less on either side, the cache makes up for loads that lie apart.
