@@ -36,7 +36,8 @@ def split(x: Tensor) -> Tensor | None:
         return source.reduce(function, axes[0]).reduce(function, axes[1:])
     long, few = (8 * _LONG_COLUMN, _FEW_COLUMNS) if inner else (_LONG_ROW, _FEW_ROWS)
     # The total of a whole tensor grows with the batch, however small the first call was.
-    may_grow = x.size == 1 and not isinstance(length, int)
+    is_whole = x.size == 1 and not isinstance(source.base.op, p.Reduce)
+    may_grow = is_whole and not isinstance(length, int)
     if not may_grow and (hint(length) < long or hint(x.size) > few):
         return None
     outer = [axis for axis in kept if axis not in inner]
