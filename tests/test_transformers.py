@@ -49,5 +49,7 @@ def test_a_layer_is_eight_launches_at_most_and_no_live_tensors_overlap(name):
     slot = {x: n for n, tensors in enumerate(plan.slots) for x in tensors}
     holds = {slot[x]: x for x in plan.inputs.values()}
     for launch in plan.launches:
+        assert all(x.static or holds[slot[x]] is x for x in launch.reads)
         holds.update((slot[x], x) for x in launch.writes)
-        assert all(x.static or holds[slot[x]] is x for x in (*launch.reads, *launch.writes))
+        intact = [x for x in launch.reads if x not in getattr(launch, "spent", ())]
+        assert all(x.static or holds[slot[x]] is x for x in (*intact, *launch.writes))
