@@ -37,8 +37,8 @@ def library(engine: str):
     return imported
 
 
-def open_session(imported, path: Path, **options):
-    session = imported.InferenceSession(str(path), providers=[(CUDA, options)])
+def open_session(imported, path: Path, settings=None, **options):
+    session = imported.InferenceSession(str(path), settings, providers=[(CUDA, options)])
     if CUDA not in session.get_providers():
         raise Missing(f"{imported.__name__} found no GPU")
     return session
@@ -112,10 +112,16 @@ def fuse_for_onnxruntime(path: Path) -> Path:
     return fused
 
 
-def onnxruntime_tuned(path: Path, feeds: Feeds, **options) -> Call:
+def onnxruntime_tuned(
+    path: Path, feeds: Feeds, example: np.ndarray, *, fixed_sizes: bool = False, **options
+) -> Call:
+    """`example` has the shape and the type of the result."""
     ort = library("onnxruntime")
-    (example,) = open_session(ort, path, cudnn_conv_algo_search="HEURISTIC").run(None, feeds)
-    session = open_session(ort, path, enable_cuda_graph=1, **options)
+    settings = ort.SessionOptions()
+    if fixed_sizes:
+        for name, size in zip(("batch", "length"), next(iter(feeds.values())).shape, strict=False):
+            settings.add_free_dimension_override_by_name(name, size)
+    session = open_session(ort, path, settings, enable_cuda_graph=1, **options)
     binding = session.io_binding()
     values = {name: ort.OrtValue.ortvalue_from_numpy(x, "cuda", 0) for name, x in feeds.items()}
     result = ort.OrtValue.ortvalue_from_numpy(np.zeros_like(example), "cuda", 0)

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import decoders, engines, minilm, speech, vision
-from bench.models import Variant, export
+from bench.models import OUTSIDE, Variant, export
 
 BATCHES = (1, 32)
 MOST_ERROR = 1e-2  # relative to onnxruntime on the CPU; fp16 and TF32 give about 1e-3
@@ -64,23 +64,29 @@ def cuonnx_fixed(variant: Variant, work: Path):
 
 
 def onnxruntime_fixed(variant: Variant, work: Path):
-    """Tuned is the faster of the file as exported, and either channels-last or the file fused."""
+    """Tuned is the fastest of the aids that onnxruntime accepts for this model."""
     path = variant.path(work)
     session = engines.open_session(engines.library("onnxruntime"), path)
-    tuned = {batch: [engines.onnxruntime_tuned(path, variant.feeds(batch))] for batch in BATCHES}
-    try:
-        options = {"prefer_nhwc": 1} if variant.is_convolutional else {}
-        other = path if options else engines.fuse_for_onnxruntime(path)
-        for batch in BATCHES:
-            tuned[batch].append(engines.onnxruntime_tuned(other, variant.feeds(batch), **options))
-    except Exception as error:
-        print(f"{variant} is timed only as exported: {error!r:.200}")
+    examples = {batch: _expected(variant, batch, work) for batch in BATCHES}
+    aids = [{}, {"prefer_nhwc": 1} if variant.is_convolutional else {"fused": True}]
+    if variant.model in OUTSIDE:  # Their exporter leaves arithmetic on sizes to the CPU.
+        aids = [aid | {"fixed_sizes": True} for aid in aids]
+    tuned = {batch: [] for batch in BATCHES}
+    for aid in aids:
+        try:
+            file = engines.fuse_for_onnxruntime(path) if aid.pop("fused", False) else path
+            for batch, example in examples.items():
+                feeds = variant.feeds(batch)
+                tuned[batch].append(engines.onnxruntime_tuned(file, feeds, example, **aid))
+        except Exception as error:
+            print(f"{variant} is timed with one aid fewer: {error!r:.200}")
     yield
     figures = {}
     for batch in BATCHES:
         run = measure(engines.plain_run(session, variant.feeds(batch)), variant, batch, work)
         options = [measure(call, variant, batch, work) for call in tuned[batch]]
-        figures[batch] = {"run": run, "gpu": min(options, key=lambda f: f.get("ms", np.inf))}
+        best = min(options, key=lambda f: f.get("ms", np.inf), default={"failed": "no CUDA graph"})
+        figures[batch] = {"run": run, "gpu": best}
     return figures
 
 
@@ -263,7 +269,7 @@ def measure(call: engines.Call, variant: Variant, batch: int, work: Path) -> dic
     run, to_numpy = call
     for _ in range(3):
         run()
-    error = _error(to_numpy(run()), np.load(work / f"{variant}-{batch}.npy"))
+    error = _error(to_numpy(run()), _expected(variant, batch, work))
     return {"ms": median_ms(run), "error": error} if error < MOST_ERROR else {"wrong": error}
 
 
@@ -274,6 +280,10 @@ def median_ms(run, warm_ups: int = 10, least: int = 50) -> float:
         run()
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times[warm_ups:])
+
+
+def _expected(variant: Variant, batch: int, work: Path) -> np.ndarray:
+    return np.load(work / f"{variant}-{batch}.npy")
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:
