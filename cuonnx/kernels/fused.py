@@ -13,9 +13,16 @@ from cuonnx.ir.indexing import split_among
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels import rows, transposed
 from cuonnx.kernels.elements import Elements
-from cuonnx.kernels.source import Capacity, Geometry, Kernel, Scope, block, wait_or_leave
-
-_BLOCK = 256
+from cuonnx.kernels.source import (
+    BLOCK,
+    Capacity,
+    Geometry,
+    Kernel,
+    Scope,
+    block,
+    block_size,
+    wait_or_leave,
+)
 
 
 def generate(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) -> Kernel:
@@ -42,13 +49,14 @@ def _pointwise(fusion: Fusion, scope: Scope, lanes: int) -> Kernel:
         whole = f"if (run < {scope.index(count // lanes)})"
         work = [*block(whole, work), *block("else", last)]
     body = [
-        f"const Index run = Index(blockIdx.x) * {_BLOCK} + threadIdx.x;",
+        "const Index run = Index(blockIdx.x) * blockDim.x + threadIdx.x;",
         *wait_or_leave(f"run * {lanes} >= {scope.index(count)}", count),
         *work,
     ]
 
     def geometry(capacity: Capacity) -> Geometry:
-        return Geometry(-(-capacity(count) // (lanes * _BLOCK)), _BLOCK)
+        runs = -(-capacity(count) // lanes)
+        return Geometry(-(-runs // block_size(runs)), block_size(runs))
 
-    code = scope.function("fused.cuh", "pointwise", _BLOCK, body)
+    code = scope.function("fused.cuh", "pointwise", BLOCK, body)
     return Kernel(code, scope.buffers, [count], geometry, elements.checks)

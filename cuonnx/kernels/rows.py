@@ -7,6 +7,7 @@ can hold the row in registers, only the first pass reads memory.
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -28,20 +29,20 @@ from cuonnx.kernels.source import (
     Kernel,
     Scope,
     block,
+    block_size,
     combiner,
     literal,
     power_of_two,
 )
 
 _WARP = 32
-_BLOCK = 256  # threads, where a team has fewer
 _LARGEST_BLOCK = 1024
 _LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
 _HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
 _LARGEST_CLUSTER = 8
 _HELD = 32  # elements of a row that a thread keeps in registers
-_HELD_IF_FREE = (8, 16)  # the same where lengths vary; each has its own copy of the passes
-_IN_FLIGHT = 8  # the fewest elements that a thread must load at once to keep memory busy
+_IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free or too long
+_FEWEST_HELD = 8  # With fewer for each thread, memory would not be kept busy.
 _NEIGHBOURS = 32  # rows of a block, if its teams lie along y
 
 
@@ -75,11 +76,13 @@ class Rows:
 
     def geometry(self, capacity: Capacity) -> Geometry:
         count, length = capacity(self.count), capacity(self.length)
-        threads = self.team.threads if self.team else _threads(length, self.share, self.axis)
+        free = _threads(length, _IN_FLIGHT, self.share, self.axis)
+        threads = self.team.threads if self.team else free
+        teams = block_size(count * threads) // threads
         if self.axis == "y":
-            teams = max(_NEIGHBOURS, _BLOCK // threads)
+            teams = max(_NEIGHBOURS, teams)
             return Geometry(-(-count // teams), teams, threads)
-        teams = 1 if threads > _WARP else _BLOCK // threads
+        teams = 1 if threads > _WARP else teams
         return Geometry(-(-count // teams) * self.blocks, threads, teams, self.blocks)
 
 
@@ -90,7 +93,7 @@ def generate(fusion: Fusion, scope: Scope, lanes: int, target: Target) -> Kernel
     rereads = len(fusion.reductions) > 1 or bool(_stored_whole(fusion))
     blocks = _LARGEST_CLUSTER if rereads and target.architecture == 90 else 1
     team = _holding_team(length, axis, blocks) if isinstance(length, int) else None
-    rows = Rows(fusion, scope, lanes, length, axis, team, _HELD_IF_FREE[-1] if rereads else _HELD)
+    rows = Rows(fusion, scope, lanes, length, axis, team, _IN_FLIGHT if rereads else _HELD)
 
     checks: list[str] = []
     if team:
@@ -98,14 +101,14 @@ def generate(fusion: Fusion, scope: Scope, lanes: int, target: Target) -> Kernel
         work = _Passes(rows, checks, chunks, holds=True).lines()
     else:
         work = _Passes(rows, checks, max(2, _IN_FLIGHT // lanes), holds=False).lines()
-    for share in reversed(_HELD_IF_FREE) if rereads and not isinstance(length, int) else ():
-        chunks, runs = share // lanes, scope.index(rows.runs)
+    if rereads and not isinstance(length, int):
+        chunks, runs = _IN_FLIGHT // lanes, scope.index(rows.runs)
         held = _Passes(rows, checks, chunks, holds=True).lines()
         work = [*block(f"if (0 < {runs} && {runs} <= {chunks} * team)", held), *block("else", work)]
 
     most = _LARGEST_BLOCK
     if team:
-        most = math.prod(rows.geometry(lambda size: 1)[1:3])
+        most = math.prod(rows.geometry(lambda size: sys.maxsize)[1:3])
     header, shared = "fused.cuh", 0
     if rows.blocks > 1:
         header, shared = "clustered_rows.cu", len(fusion.reductions) * _WARP * 8
@@ -227,15 +230,15 @@ def _holding_team(length: int, axis: str, most_blocks: int) -> Team | None:
     blocks = 1
     if axis == "x" and length > _HELD * _LONE_BLOCK:
         blocks = min(-(-length // (_HELD * _HOLDING_BLOCK)), most_blocks)
-    threads = _threads(-(-length // blocks), _HELD, axis)
+    threads = _threads(-(-length // blocks), _FEWEST_HELD, _HELD, axis)
     return Team(threads, blocks) if 0 < length <= _HELD * threads * blocks else None
 
 
-def _threads(length: int, share: int, axis: str) -> int:
-    """Along x a warp needs no barrier, so a short row takes as much of one as it can keep busy."""
-    least = -(-length // share)
+def _threads(length: int, fewest: int, most: int, axis: str) -> int:
+    """Each gets `most` elements. But a warp needs no barrier, so along x it thins to `fewest`."""
+    least = -(-length // most)
     if axis == "y":
         return min(power_of_two(least), _LARGEST_BLOCK // _NEIGHBOURS)
     if least <= _WARP:
-        return min(power_of_two(max(least, length // _IN_FLIGHT)), _WARP)
+        return min(power_of_two(max(least, length // fewest)), _WARP)
     return min(-(-least // _WARP) * _WARP, _LARGEST_BLOCK)

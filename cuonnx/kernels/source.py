@@ -40,6 +40,8 @@ C_TYPES: dict[DType, str] = {BFLOAT16: "BFloat16"} | {
 }
 
 WAIT = "wait_for_previous_kernel();"
+BLOCK = 256  # threads, where the work leaves the choice open
+_FULL_CARD = 1 << 18  # threads
 
 
 class Geometry(NamedTuple):
@@ -181,6 +183,11 @@ def wait_or_leave(is_spare: str, work: Dim) -> list[str]:
     """If there may be no `work`, spare threads wait too: or the next kernel could overtake."""
     lines = [f"if ({is_spare}) return;", WAIT]
     return lines if expr.nonnegative(work - 1) else lines[::-1]
+
+
+def block_size(threads: int) -> int:
+    """Small blocks spread a little work over more processors, but start too slowly for a lot."""
+    return BLOCK if threads > _FULL_CARD else BLOCK // 2
 
 
 def power_of_two(least: int) -> int:

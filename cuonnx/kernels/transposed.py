@@ -29,7 +29,7 @@ from cuonnx.kernels.source import (
 
 _BLOCK = 512
 _AREA = 4096  # of a tile
-_SIDE = 64
+_WIDE = 32  # At odd sizes, long runs of stores gain more than long runs of loads.
 _SHORTEST = 16  # With less on either side, the cache makes up for loads that lie apart.
 _SHARED_BYTES = 48 << 10
 
@@ -165,8 +165,8 @@ def _stride(address: Dim, name: str) -> Dim | None:
 
 def _tile(width: Dim, height: Dim) -> tuple[int, int]:
     """A side that is fixed and short leaves the rest of the area to the other."""
-    if isinstance(width, int) and width < _SIDE:
+    if isinstance(width, int) and width < _WIDE:
         return power_of_two(width), _AREA // power_of_two(width)
-    if isinstance(height, int) and height < _SIDE:
+    if isinstance(height, int) and height < _AREA // _WIDE:
         return _AREA // power_of_two(height), power_of_two(height)
-    return _SIDE, _AREA // _SIDE
+    return _WIDE, _AREA // _WIDE

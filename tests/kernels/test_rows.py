@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cuonnx.kernels import source
 from tests.support import FLOAT_TYPES, assert_close, normal, open_session
 
 LENGTHS = [1, 2, 7, 8, 24, 49, 130, 512, 1025, 2304, 9001, 16384, 16392, 50257]
@@ -42,6 +43,12 @@ def test_one_kernel_serves_every_free_length(kind, shape):
 @pytest.mark.parametrize("length", [2, 16, 19, 150, 1024, 1025])
 def test_a_column_of_fixed_length(length):
     check_softmax(softmax_session("float", f"2,{length},N", 1), "float", (2, length, 133), 1)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [("N,49", 1), ("N,L", 1), ("N,L", 0)])
+def test_the_larger_blocks_of_a_full_card(shape, axis, monkeypatch):
+    monkeypatch.setattr(source, "_FULL_CARD", 0)
+    check_softmax(softmax_session("float", shape, axis), "float", (131, 49), axis)
 
 
 @pytest.mark.parametrize("length", [96, 1031, 40000, "L"])
