@@ -95,12 +95,11 @@ class Runner:
         return results
 
     def outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
-        if not names:
-            return self.graph.output_names
         if isinstance(names, str):
             raise InvalidArgument(f"output_names must be a list, such as [{names!r}]")
-        check_names("output", names, self.graph.own_values)
-        return tuple(names)
+        outputs = () if names is None else tuple(names)
+        check_names("output", outputs, self.graph.own_values)
+        return outputs or self.graph.output_names
 
     def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """Fill the first of each pair from the second. Those on our GPU share a launch."""
@@ -120,9 +119,11 @@ class Runner:
 
 def _form(names: Any, given: Any, outputs_on_host: bool | None) -> Hashable:
     """All that checks and Programs see of a call. It is None for anything but a dict of arrays."""
+    if names is not None and not isinstance(names, list | tuple):
+        return None
     try:
         feeds = [(name, type(x), x.dtype, x.shape) for name, x in given.items()]
-        form: tuple[Any, ...] = (type(given), type(names), *(names or ()), outputs_on_host, *feeds)
+        form: tuple[Any, ...] = (type(given), *(names or ()), outputs_on_host, *feeds)
         hash(form)
     except (AttributeError, TypeError):
         return None

@@ -59,6 +59,15 @@ def test_feeds_that_need_converting_get_it_each_time(convert):
         assert_close(x, given["a"] - given["b"])
 
 
+@pytest.mark.parametrize("collection", [iter, np.array, dict.fromkeys])
+def test_output_names_come_in_any_collection(collection):
+    session, given = open_session(MODEL), feeds(0)
+    for _ in range(2):
+        y, x = session.run(collection(["y", "x"]), given)
+        assert_close(x, given["a"] - given["b"])
+        assert_close(y, given["a"] * given["b"])
+
+
 def test_results_that_are_equal_or_fed_stay_separate_arrays():
     session = open_session("g (float[N] a) => (float[] x, float[] y) { x = Neg(a)  y = Neg(a) }")
     for names in [["x", "y"], ["x", "x"], ["a", "x"]] * 2:
