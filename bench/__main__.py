@@ -5,15 +5,17 @@ from __future__ import annotations
 import argparse
 import datetime
 import importlib.metadata
+import json
 import os
 import tempfile
 from pathlib import Path
 
-from bench import decoders, jobs, minilm, report, speech, vision
+from bench import chart, decoders, jobs, minilm, report, speech, vision
 from bench.models import FIXED, NAMES, STARTED
 from bench.workers import Worker, measure_all
 
 ROOT = Path(__file__).parent.parent
+STORE, PAGE = ROOT / "bench/results.json", ROOT / "docs/performance.md"
 PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "onnxruntime-gpu", "torch", "transformers")
 GROUPS = ("torch", "fixed", "start", "minilm", "vision", "speech", "decoding")
 STREAM_JOBS = {"speech": jobs.listening, "sentences": jobs.speaking}
@@ -39,9 +41,8 @@ def main() -> None:
         os.environ["CUONNX_CACHE_DIR"] = caches
         workers = prepare(arguments.work, Path(caches), arguments.skip, arguments.models)
         for name, figures in measure_all(workers):
-            report.record(
-                setting, name, figures, ROOT / "bench/results.json", ROOT / "docs/performance.md"
-            )
+            report.record(setting, name, figures, STORE, PAGE)
+    chart.draw(json.loads(STORE.read_text()), PAGE.with_suffix(".png"))
 
 
 def prepare(work: Path, caches: Path, skip: list[str], models: list[str]) -> dict[str, Worker]:

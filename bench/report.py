@@ -5,12 +5,28 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from bench import decoders, vision
 from bench.jobs import BATCHES, STREAMS
-from bench.models import FIXED, NAMES, STARTED
+from bench.models import FIXED, NAMES, STARTED, Variant
 
 _TROUBLES = ("missing", "failed", "wrong")
+
+
+class Times(NamedTuple):
+    """Milliseconds for one model and batch size, or the word for why there are none."""
+
+    run: float | str
+    their_run: float | str
+    gpu: float | str
+    tuned: float | str
+    compiled: float | str
+
+    @property
+    def best_peer(self) -> float | str:
+        peers = (self.tuned, self.compiled)
+        return min((time for time in peers if not isinstance(time, str)), default="missing")
 
 
 def record(setting: dict, job: str, figures: dict, store: Path, page: Path) -> None:
@@ -34,6 +50,16 @@ def figure(figures: dict, *path: object) -> float | str:
     return "missing" if isinstance(value, dict) else value
 
 
+def fixed_times(results: dict, variant: Variant, batch: int) -> Times:
+    jobs = results["jobs"]
+    ours_and_theirs = (
+        figure(jobs.get(f"{engine} {variant}", {}), batch, way, "ms")
+        for way in ("run", "gpu")
+        for engine in ("cuonnx", "onnxruntime")
+    )
+    return Times(*ours_and_theirs, figure(jobs.get(f"torch {variant} {batch}", {}), "ms"))
+
+
 def tables(results: dict) -> str:
     def at(job: str, *path: object) -> float | str:
         return figure(results["jobs"].get(job, {}), *path)
@@ -41,26 +67,10 @@ def tables(results: dict) -> str:
     fixed = []
     for variant in FIXED:
         for batch in BATCHES:
-            run, gpu, their_run, tuned = (
-                at(f"{engine} {variant}", batch, way, "ms")
-                for engine in ("cuonnx", "onnxruntime")
-                for way in ("run", "gpu")
-            )
-            compiled = at(f"torch {variant} {batch}", "ms")
-            best = min((t for t in (tuned, compiled) if not isinstance(t, str)), default="missing")
-            names = [NAMES[variant.model], variant.precision, batch]
-            fixed.append(
-                [
-                    *names,
-                    run,
-                    their_run,
-                    ratio(their_run, run),
-                    gpu,
-                    tuned,
-                    compiled,
-                    ratio(best, gpu),
-                ]
-            )
+            times = fixed_times(results, variant, batch)
+            run = [times.run, times.their_run, ratio(times.their_run, times.run)]
+            gpu = [times.gpu, times.tuned, times.compiled, ratio(times.best_peer, times.gpu)]
+            fixed.append([NAMES[variant.model], variant.precision, batch, *run, *gpu])
     streams = [
         [name, engine, *(at(f"{engine} {name}", key) for key in ("seconds", "median ms", "p99 ms"))]
         for name, engine in sorted(STREAMS)

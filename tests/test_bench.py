@@ -1,7 +1,11 @@
 import json
 from pathlib import Path
 
-from bench import report
+import numpy as np
+import pytest
+
+from bench import bandwidth, chart, report
+from tests.support import FLOAT_TYPES, assert_close, normal, open_session
 
 ROOT = Path(__file__).parent.parent
 
@@ -29,3 +33,21 @@ def test_each_job_is_kept_at_once_beside_those_of_the_same_setting(tmp_path):
 def test_the_published_tables_are_those_of_the_published_results():
     results = json.loads((ROOT / "bench/results.json").read_text())
     assert report.tables(results) in (ROOT / "docs/performance.md").read_text("utf-8")
+
+
+def test_the_chart_has_a_bar_only_where_both_sides_have_a_time(tmp_path):
+    ours, theirs = ({"1": {"run": {"ms": ms}}} for ms in (0.5, 2.0))
+    jobs = {"cuonnx bert-fp16-dynamo": ours, "onnxruntime bert-fp16-dynamo": theirs}
+    figure = chart.draw({"card": "", "jobs": jobs}, tmp_path / "chart.png")
+    widths = [bar.get_width() for axes in figure.axes for bar in axes.patches]
+    assert [width for width in widths if np.isfinite(width)] == [4.0]
+
+
+@pytest.mark.parametrize("case", {case.title: case for case in bandwidth.CASES}.values())
+def test_each_kind_of_work_in_the_bandwidth_table_is_right(case):
+    case = case._replace(shape=tuple(min(size, 17) for size in case.shape))
+    model, (dtype, tolerance) = bandwidth.model(case, "float32", free=True), FLOAT_TYPES["float"]
+    session = open_session(model)
+    feeds = {x.name: normal(case.shape, dtype) for x in session.get_inputs()}
+    (expected,) = open_session(model, "numpy").run(None, feeds)
+    assert_close(session.run(None, feeds)[0], expected, tolerance)
