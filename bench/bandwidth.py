@@ -98,19 +98,14 @@ def share(cases: list[tuple[int, str, bool]]):
     for (n, dtype, free), (session, moved, error) in sessions.items():
         with session:
             session.warmup(feeds_of(CASES[n], dtype))
-            ((branch,),) = session._runner.engine.programs.values()
-            seconds = _seconds(branch.runners[0].latest_bucket.replay)
+            seconds = _seconds(engines.stages(session)[0].latest_bucket.replay)
         rates[n, dtype, free] = moved / seconds if error < KINDS[dtype][1] else "wrong"
     return rates
 
 
 def _error(case: Case, dtype: str, feeds: dict, result) -> float:
     """Against CuPy's own kernels."""
-    import cuonnx
-
-    plain = cuonnx.SessionOptions()
-    plain.graph_optimization_level = cuonnx.GraphOptimizationLevel.ORT_DISABLE_ALL
-    with cuonnx.InferenceSession(model(case, dtype, free=True), plain) as session:
+    with engines.on_cupy(model(case, dtype, free=True)) as session:
         expected = session.run(None, feeds)[0].astype("f4")
     return math.sqrt(((result - expected) ** 2).sum() / (expected**2).sum())
 

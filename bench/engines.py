@@ -50,15 +50,28 @@ def on_cpu(path: Path):
     return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
 
+def on_cupy(model: Path | bytes, **options):
+    """A session of cuonnx that compiles nothing."""
+    import cuonnx
+
+    unoptimised = cuonnx.SessionOptions()
+    unoptimised.graph_optimization_level = cuonnx.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return cuonnx.InferenceSession(model, unoptimised, [(CUDA, options)])
+
+
+def stages(session) -> list:
+    """Those of a session of cuonnx that has walked its graph once."""
+    ((branch,),) = session._runner.engine.programs.values()
+    return branch.runners
+
+
 def tiers(path: Path, **options) -> dict:
     """A session of cuonnx in each tier that this machine has."""
     import cuonnx
 
     sessions = {"NumPy": cuonnx.InferenceSession(path, providers=["CPUExecutionProvider"])}
     if cuonnx.get_device() == "GPU":
-        unoptimised = cuonnx.SessionOptions()
-        unoptimised.graph_optimization_level = cuonnx.GraphOptimizationLevel.ORT_DISABLE_ALL
-        sessions["CuPy"] = cuonnx.InferenceSession(path, unoptimised, [(CUDA, options)])
+        sessions["CuPy"] = on_cupy(path, **options)
         sessions["compiled"] = open_session(cuonnx, path, **options)
     return sessions
 

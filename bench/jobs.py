@@ -114,8 +114,7 @@ def first_result(engine: str, variant: Variant, work: Path, cache: Path):
             session.run(None, variant.feeds(batch))
         figures["MiB"][batch] = _gpu_mebibytes() - before
     if engine == "cuonnx":
-        ((branch,),) = session._runner.engine.programs.values()
-        figures["launches"] = sum(len(runner.plan.launches) for runner in branch.runners)
+        figures["launches"] = sum(len(stage.plan.launches) for stage in engines.stages(session))
     return figures
 
 

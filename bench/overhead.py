@@ -25,10 +25,9 @@ def main() -> None:
 
     # The same calls again, with nothing in place of the copies, the launches and the wait.
     gpu = session._runner.engine.gpu
-    ((branch,),) = session._runner.engine.programs.values()
     cupy.cuda.Device().synchronize()
     gpu.device.copy = gpu.device.synchronize = gpu.transfers._batch._kernel = lambda *_: None
-    branch.runners[0].latest_bucket.replay = lambda _: None
+    engines.stages(session)[0].latest_bucket.replay = lambda _: None
     python = [1e3 * jobs.median_ms(call) for call in calls]
     rows = [*map(list, zip(("NumPy", "CuPy"), whole, python, strict=True))]
     print(f"On one {jobs.card()}\n\n{report.table('Arrays|The call, µs|Python, µs', rows)}")

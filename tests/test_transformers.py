@@ -51,5 +51,5 @@ def test_a_layer_is_eight_launches_at_most_and_no_live_tensors_overlap(name):
     for launch in plan.launches:
         assert all(x.static or holds[slot[x]] is x for x in launch.reads)
         holds.update((slot[x], x) for x in launch.writes)
-        intact = [x for x in launch.reads if x not in getattr(launch, "spent", ())]
+        intact = [x for x in launch.reads if x not in launch.spent]
         assert all(x.static or holds[slot[x]] is x for x in (*intact, *launch.writes))
