@@ -105,6 +105,22 @@ def launches(session):
     return [type(x.op).__name__ if x else "Fusion" for x in calls]
 
 
+def latest_codes(session):
+    (stage,) = runners(session)
+    return [code for bound in stage.latest_bucket.launches.values() for code in bound.codes]
+
+
+def each_rival(session, feeds, monkeypatch):
+    """Makes the session use each in turn, and then one too many, as a stale cache may ask for."""
+    tuner, counts = session._runner.engine.gpu.tuner, []
+    monkeypatch.setattr(tuner, "tune", lambda ways, _: counts.extend(n() for n in ways.values()))
+    session.warmup(feeds)
+    for rank in range(max(counts) + 1):
+        monkeypatch.setattr(tuner, "choice", lambda problem, rank=rank: rank)
+        session.warmup(feeds)
+        yield
+
+
 def walks(session):
     return session._runner.engine.walks
 

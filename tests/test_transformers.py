@@ -37,12 +37,12 @@ def test_without_tf32_the_error_is_float32s(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_layer_is_eight_launches_at_most_and_no_live_tensors_overlap(name):
+def test_a_layer_is_seven_launches_at_most_and_no_live_tensors_overlap(name):
     session = open_session(transformer(name), tf32=True)
     session.run(None, transformer_feeds(2, 5))
     kinds = launches(session)
     first, second = (n for n, kind in enumerate(kinds) if kind == "Attention")
-    assert second - first == (8 if name.startswith("bert") else 7)
+    assert second - first == 7
     assert len(kinds) <= (second - first) * LAYERS + 2
 
     (plan,) = plans(session)

@@ -8,6 +8,7 @@ from cuonnx.ir.dtypes import FLOAT32, HALVES, DType
 from cuonnx.ir.expr import Dim
 from cuonnx.ir.primitives import Call
 from cuonnx.ir.sliding import Sliding
+from cuonnx.ir.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Linear(Call):
 
     alpha: float = 1.0
     gelu: bool = False
+
+
+def is_projection(x: Tensor) -> bool:
+    """Whether `x` is the product of some rows with one matrix that never changes."""
+    return isinstance(x.op, Linear) and x.rank == 2 and x.args[1].static and not x.static
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from cuonnx.compiler.calls import is_projection
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import Dim, Symbol, variable
 from cuonnx.ir.indexing import Index, broadcast_index, coordinates, flatten, source_index
 from cuonnx.ir.sliding import Sliding
@@ -24,7 +27,7 @@ class Fusion:
     With reductions, the axes are split into rows and columns. A team of threads takes a row,
     and every reduction runs along the same columns.
 
-    With an anchor, which is a convolution or a pool, it is the epilogue of that Call's kernel.
+    With an anchor, which is a convolution, a pool or a product, it is the epilogue of that Call.
     """
 
     def __init__(self, root: Tensor, position: int) -> None:
@@ -68,6 +71,12 @@ class Fusion:
             moved.update(arg for arg in x.args if not in_step or arg.size != x.size)
         return [x for x in self.reads if x not in moved]
 
+    def without_anchor(self) -> Fusion:
+        """The same work as a kernel of its own, which reads the anchor's results."""
+        alone = copy.copy(self)
+        alone.anchor, alone.members = None, {x: None for x in self.members if x is not self.anchor}
+        return alone
+
     def can_store(self, x: Tensor, index: Index) -> bool:
         """Whether reading `x` at `index` visits each of its elements, and once only."""
         used = _variables(index)
@@ -107,18 +116,15 @@ class Fusion:
         return flatten(index, x.shape) == flatten(self.stores[self.root], self.root.shape)
 
 
-def stands_alone(x: Tensor) -> bool:
-    """Whether `x` is a Call that is no part of any Fusion."""
-    return isinstance(x.op, p.Call) and not isinstance(x.op, Sliding)
-
-
 def is_formula(x: Tensor) -> bool:
     """Whether a kernel can know the elements of `x` without reading memory."""
     return isinstance(x.op, p.Iota | p.Sizes) or (isinstance(x.op, p.Constant) and x.size == 1)
 
 
-def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
-    """Kernels for all of `order` that is not an input, a constant or a Call that stands alone.
+def fuse(
+    order: Sequence[Tensor], outputs: Sequence[Tensor], storage: Mapping[Tensor, DType]
+) -> list[Fusion]:
+    """Kernels for all of `order` but inputs, constants, and the Calls that anchor none.
 
     It goes from consumers to producers, so it knows every place where a tensor is read by the
     time it decides on that tensor.
@@ -130,6 +136,7 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
     unknown = (f"u{n}" for n in itertools.count())
     fusions = []
     along: dict[tuple[Tensor, tuple[int, ...]], Fusion] = {}  # those whose root is a reduction
+    followed: dict[Fusion, Tensor] = {}  # the products that come last in the line for an epilogue
 
     def include(fusion: Fusion, x: Tensor, index: Index) -> None:
         fusion.members[x] = None
@@ -147,11 +154,18 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
 
     for position, x in reversed(list(enumerate(order))):
         reads = sorted(readers.pop(x, ()), key=lambda read: read[0].position)
-        if isinstance(x.op, Sliding):
+        if isinstance(x.op, Sliding) or is_projection(x):
             host = reads[0][0] if reads and x not in needed_by else None
             if not (host and all(f is host and host.can_follow(x, at) for f, at in reads)):
-                fusions.append(host := Fusion(x, position))
-            host.anchor, host.members[x] = x, None
+                host = None
+            if isinstance(x.op, Sliding):
+                if not host:
+                    fusions.append(host := Fusion(x, position))
+                host.anchor, host.members[x] = x, None
+            elif (
+                host and storage[host.root] == x.dtype
+            ):  # A library leaves `x` in the root's place.
+                followed.setdefault(host, x)
         if isinstance(x.op, p.Call):
             needed_by.update((arg.base, position) for arg in x.args)
         if isinstance(x.op, p.Call | p.Input | p.Constant):
@@ -183,6 +197,9 @@ def fuse(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Fusion]:
                 continue
         fusions.append(fusion)
         join(fusion, x, fusion.stores[x])
+    for fusion, x in followed.items():
+        if not (fusion.anchor or fusion.reductions):
+            fusion.anchor, fusion.members[x] = x, None
     return fusions[::-1]
 
 

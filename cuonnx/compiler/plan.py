@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from cuonnx.compiler import memory
-from cuonnx.compiler.fusion import Fusion, fuse, stands_alone
+from cuonnx.compiler.fusion import Fusion, fuse
 from cuonnx.ir import graph, origins
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType
@@ -79,12 +79,14 @@ class Plan:
 def make_plan(outputs: Sequence[Tensor]) -> Plan:
     filled = [x for x in outputs if x.size != 0]
     order = graph.ordered(filled)
-    calls = [CallLaunch(x, n) for n, x in enumerate(order) if stands_alone(x)]
-    everything: list[Launch] = [*fuse(order, filled), *calls]
+    storage = memory.storage_types(order, filled)
+    fusions = fuse(order, filled, storage)
+    anchors = {fusion.anchor for fusion in fusions}
+    calls = [CallLaunch(x, n) for n, x in enumerate(order) if isinstance(x.op, p.Call)]
+    everything: list[Launch] = [*fusions, *(call for call in calls if call.root not in anchors)]
     everything.sort(key=lambda launch: launch.position)
     launches = [launch for launch in everything if not launch.root.static]
     inputs = {x.op.key: x for x in order if isinstance(x.op, p.Input)}
-    storage = memory.storage_types(order, filled)
     kept = list(dict.fromkeys([*inputs.values(), *(x.base for x in filled)]))
     return Plan(
         inputs=inputs,

@@ -259,19 +259,26 @@ def floor_divide(x: Dim, divisor: Dim) -> Dim:
     return whole + of(Quotient(rest, divisor))
 
 
-def _add(left: Dim, right: Dim) -> Dim:
+def _add(left: Dim, right: Dim, sign: int = 1) -> Dim:
+    if isinstance(right, int) and not right:
+        return left
     total = dict(terms(left))
     for atoms, factor in terms(right).items():
-        total[atoms] = total.get(atoms, 0) + factor
-    return from_terms(total)
+        if both := total.get(atoms, 0) + sign * factor:
+            total[atoms] = both
+        else:
+            del total[atoms]
+    return Expr(total) if any(total) else total.get((), 0)
 
 
 def _subtract(left: Dim, right: Dim) -> Dim:
-    return _add(left, _multiply(right, -1))
+    return _add(left, right, -1)
 
 
 def _multiply(left: Dim, right: Dim) -> Dim:
     if isinstance(right, int) and isinstance(left, Expr):  # Most products are these.
+        if right == 1:
+            return left
         return right and Expr({atoms: factor * right for atoms, factor in left.terms.items()})
     total: Terms = {}
     for first, a in terms(left).items():

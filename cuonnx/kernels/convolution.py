@@ -10,9 +10,8 @@ from cuonnx.compiler.calls import TiledConv
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.ir.dtypes import DType, computed
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.few_rows import Boxes
-from cuonnx.kernels.source import C_TYPES, Capacity, Code, Geometry
-from cuonnx.kernels.stencil import Setting, Stencil
+from cuonnx.kernels.source import C_TYPES, Boxes, Capacity, Code, Geometry, Setting
+from cuonnx.kernels.stencil import Stencil
 
 _SLAB = 128  # bytes of a window in one stage
 _STAGE_BYTES = 96 << 10  # of one block, so that two fit on a processor of sm_90, and one elsewhere

@@ -73,11 +73,11 @@ class Matmul:
             self._asked, self._found, self._count = most, found, int(count[0])
         return self._count
 
-    def bind(self, pointers: Pointers, alpha: float, choice: int) -> Callable[[int], None]:
+    def bind(self, pointers: Pointers, choice: int) -> Callable[[int], None]:
         """A function that launches the product on a stream, by the algorithm of rank `choice`."""
         choice = min(choice, self.algorithms(MOST_ALGORITHMS if choice else 1) - 1)
         found, library = self._found, self._library
-        scalars = np.array([alpha, 0], computed(self._problem.dtype))
+        scalars = np.array([self._problem.alpha, 0], computed(self._problem.dtype))
         bias = np.array(pointers.bias, np.uint64)
         bias_setting = (self._operation, lt.MatmulDescAttribute.BIAS_POINTER, bias.ctypes.data, 8)
         arguments = (

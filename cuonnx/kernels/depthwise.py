@@ -11,8 +11,8 @@ from cuonnx.ir.expr import product
 from cuonnx.ir.scalars import REDUCTIONS
 from cuonnx.ir.sliding import Pool, Sliding
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.source import Capacity, Code, Geometry, combiner, literal
-from cuonnx.kernels.stencil import Setting, Stencil
+from cuonnx.kernels.source import Capacity, Code, Geometry, Setting, combiner, literal
+from cuonnx.kernels.stencil import Stencil
 
 _THREADS = 128
 _STRIPS = (1, 2, 4, 7)

@@ -72,7 +72,7 @@ class Elements:
 
     def run_start(self, address: Dim) -> Dim | None:
         """The address of lane 0, if the lanes are neighbours in memory and aligned."""
-        start = address - self.lane
+        start = self._scope.narrowed(address) - self.lane
         aligned = self._level(start) < Level.LANE and content(start) % self._lanes == 0
         return start if aligned and self._lanes > 1 else None
 
@@ -138,8 +138,9 @@ class Elements:
 
     def _gather(self, x: Tensor, index: Index, axis: int) -> Value:
         source, *indices = x.args
-        self.checks.append(x.origin)
-        number = len(self.checks)
+        if x.origin not in self.checks:
+            self.checks.append(x.origin)
+        number = self.checks.index(x.origin) + 1
         picked = []
         for tensor, size in zip(indices, source.shape[axis:], strict=False):
             raw = self.value(tensor, broadcast_index(index[axis:], tensor))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import DType
 from cuonnx.kernels.matmul import Pointers, Problem
-from cuonnx.kernels.source import C_TYPES, Code, Geometry
+from cuonnx.kernels.source import C_TYPES, Boxes, Code, Geometry, Scope, Setting
 
 _HEIGHT = 64
 _THREADS = 128
@@ -26,57 +26,55 @@ class Tile(NamedTuple):
     stages: int
 
 
+# Two blocks of the first fit on a processor, and one of the second.
+TILES = (Tile(64, 6), Tile(96, 10))
+
+
 class Split(NamedTuple):
     tile: Tile
     parts: int  # of the inner axis
 
+    @staticmethod
+    def lanes(problem: Problem) -> int:
+        return 4
 
-class Boxes(NamedTuple):
-    """A matrix, to be copied in boxes of `height` rows by 128 bytes."""
+    def code(self, problem: Problem, scope: Scope, rows: str, epilogue: Sequence[str]) -> Code:
+        return _code(problem.dtype, self.tile, scope, rows, epilogue)
 
-    dtype: DType
-    address: int
-    rows: int
-    columns: int
-    pitch: int
-    height: int
-
-
-# Two blocks of the first fit on a processor, and one of the second.
-TILES = (Tile(64, 6), Tile(96, 10))
+    def setting(self, code: Code, problem: Problem, pointers: Pointers, target: Target) -> Setting:
+        dtype, rows, columns, inner = problem.dtype, problem.rows, problem.columns, problem.inner
+        a = Boxes(dtype, pointers.a, rows, inner, problem.a.pitch, _HEIGHT)
+        b = Boxes(dtype, pointers.b, columns, inner, problem.b.pitch, self.tile.width)
+        alpha = int(np.float32(problem.alpha).view(np.uint32))
+        numbers = (rows, columns, inner, self.parts, alpha, int(problem.gelu))
+        geometry = Geometry(_blocks(problem, self), _THREADS, cluster=self.parts)
+        leading = (a, b, pointers.bias, pointers.result, *numbers)
+        return Setting(code, geometry, code.shared_bytes, leading)
 
 
 def serves(dtype: DType, target: Target) -> bool:
     return target.architecture == 90 and target.is_coarse(dtype)
 
 
-@functools.cache
-def code(dtype: DType, tile: Tile) -> Code:
-    kind = C_TYPES[dtype]
-    text = f"""#include "few_rows.cu"
+def suits_copy_engine(problem: Problem, target: Target) -> bool:
+    """Whether it is a product with weights, both sides of which the engine can fetch in slabs."""
+    a, b, size = problem.a, problem.b, problem.dtype.itemsize
+    aligned = all(n * size % 16 == 0 for n in (problem.columns, a.pitch, b.pitch))
+    laid_out = a.by_rows and not b.by_rows and aligned and min(a.alignment, b.alignment) >= 16
+    return problem.weights and serves(problem.dtype, target) and laid_out
 
-extern "C" __global__ void __launch_bounds__({_THREADS}, 1) few_rows(
-    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap weights,
-    const {kind}* bias, {kind}* result,
-    Int64 rows, Int64 columns, Int64 inner, Int64 parts, Int64 alpha, Int64 gelu
-) {{
-    multiply_few_rows<{kind}, {tile.width}, {tile.stages}>(
-        a, weights, bias, {{result, Index(columns), Index(rows)}},
-        inner, parts, __uint_as_float(alpha), gelu);
-}}
-"""
-    each_stage = (_HEIGHT + tile.width) * _SLAB + 8
-    return Code("few_rows", text, tile.stages * each_stage + tile.width * dtype.itemsize)
+
+@functools.cache
+def plain_code(dtype: DType, tile: Tile) -> Code:
+    """It serves every product that has no epilogue, and has no buffers."""
+    epilogue = "const auto epilogue = storing_to(result, columns);"
+    return _code(dtype, tile, Scope({}, []), "most_rows", [epilogue])
 
 
 @functools.lru_cache(maxsize=1024)
 def splits(problem: Problem, target: Target) -> list[Split]:
     """The ways in which the kernel could compute `problem`, the most promising first."""
-    a, b, size = problem.a, problem.b, problem.dtype.itemsize
-    if not (problem.weights and serves(problem.dtype, target) and problem.rows <= _MOST_ROWS):
-        return []
-    aligned = all(n * size % 16 == 0 for n in (problem.columns, a.pitch, b.pitch))
-    if not (a.by_rows and not b.by_rows and aligned and min(a.alignment, b.alignment) >= 16):
+    if problem.rows > _MOST_ROWS or not suits_copy_engine(problem, target):
         return []
 
     def load(split: Split) -> float:
@@ -86,24 +84,22 @@ def splits(problem: Problem, target: Target) -> list[Split]:
         """One wave of blocks that fills over half of the GPU, in as few parts as can be."""
         return load(split) > 1, max(0.54 - load(split), 0), split.parts
 
-    slabs = -(-problem.inner * size // _SLAB)
+    slabs = -(-problem.inner * problem.dtype.itemsize // _SLAB)
     options = [Split(tile, parts) for tile in TILES for parts in _PARTS if parts <= slabs]
     return sorted((split for split in options if load(split) < 1.5), key=promise)[:_MOST_SPLITS]
 
 
-def launch_of(
-    problem: Problem,
-    split: Split,
-    pointers: Pointers,
-    alpha: float,
-    tensor_map: Callable[[Boxes], bytes],
-) -> tuple[Geometry, list[int | bytes]]:
-    dtype, rows, columns, inner = problem.dtype, problem.rows, problem.columns, problem.inner
-    a = tensor_map(Boxes(dtype, pointers.a, rows, inner, problem.a.pitch, _HEIGHT))
-    b = tensor_map(Boxes(dtype, pointers.b, columns, inner, problem.b.pitch, split.tile.width))
-    options = (split.parts, int(np.float32(alpha).view(np.uint32)), int(problem.gelu))
-    geometry = Geometry(_blocks(problem, split), _THREADS, cluster=split.parts)
-    return geometry, [a, b, pointers.bias, pointers.result, rows, columns, inner, *options]
+def _code(dtype: DType, tile: Tile, scope: Scope, rows: str, epilogue: Sequence[str]) -> Code:
+    kind, numbers = C_TYPES[dtype], ("most_rows", "columns", "inner", "parts", "alpha", "gelu")
+    leading = [f"const __grid_constant__ TensorMap {name}" for name in ("a", "weights")]
+    leading += [f"const {kind}* bias", f"{kind}* result", *(f"Int64 {name}" for name in numbers)]
+    body = [
+        *epilogue,
+        f"multiply_few_rows<{kind}, {tile.width}, {tile.stages}>(a, weights, bias, {rows},",
+        "    most_rows, columns, inner, parts, __uint_as_float(alpha), gelu, epilogue);",
+    ]
+    shared_bytes = tile.stages * ((_HEIGHT + tile.width) * _SLAB + 8) + tile.width * dtype.itemsize
+    return scope.function("few_rows.cu", "few_rows", f"{_THREADS}, 1", body, shared_bytes, leading)
 
 
 def _blocks(problem: Problem, split: Split) -> int:

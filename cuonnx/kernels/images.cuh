@@ -1,8 +1,5 @@
-// What the kernels of convolutions and pools share: the place of each window, and the epilogue.
-//
-// An epilogue is generated for each layer, as a function that is applied in three steps:
-// `epilogue(channels)(pixel)(sums)`. The first two load what they can, and the last one stores.
-// `channels` counts runs of neighbouring channels, and `pixel` counts through all the images.
+// What the kernels of convolutions and pools share: the place of each window, and the use of an
+// epilogue (see epilogue.py), whose rows are the pixels of all the images.
 #pragma once
 #include "fused.cuh"
 

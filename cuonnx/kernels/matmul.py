@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cuonnx.compiler.calls import Linear
+from cuonnx.compiler.calls import Linear, Target, is_projection
+from cuonnx.compiler.fusion import Fusion
 from cuonnx.compiler.operands import can_pad_rows, matrix
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import Dim, product
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.source import Capacity
+from cuonnx.kernels import fused
+from cuonnx.kernels.source import Capacity, Chain
 
 
 class Layout(NamedTuple):
@@ -23,7 +25,7 @@ class Layout(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """All that the choice of an algorithm depends on. The result is dense, by rows."""
+    """All of a product but its addresses. The result is dense, by rows."""
 
     dtype: DType
     batch: int
@@ -35,6 +37,7 @@ class Problem(NamedTuple):
     bias: bool
     gelu: bool
     weights: bool  # b is one matrix that never changes
+    alpha: float = 1.0
 
 
 class Pointers(NamedTuple):
@@ -46,28 +49,38 @@ class Pointers(NamedTuple):
 
 @dataclass(frozen=True)
 class Product:
-    """A product with symbolic sizes. Its buffers are in the order of Pointers."""
+    """A product with symbolic sizes. Its operands are in the order of Pointers."""
 
     dtype: DType
     op: Linear
-    buffers: Sequence[Tensor]
+    operands: Sequence[Tensor]
     rows: Dim
     pads_rows: bool
     exact: Sequence[Dim]  # batch, columns, inner; then offset, pitch and batch stride of a and b
     by_rows: tuple[bool, bool]
     weights: bool
+    fusion: Fusion  # It has an anchor if the product has an epilogue.
+    after: Chain  # that epilogue on its own, which works in the result's place
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [*self.operands, *self.after.buffers]
+
+    @property
+    def checks(self) -> Sequence[str]:
+        return self.after.checks
 
     def operations(self, capacity: Capacity, exact: Capacity) -> int:
         rows = (capacity if self.pads_rows else exact)(self.rows)
         return 2 * rows * math.prod(map(exact, self.exact[:3]))
 
     def resolve(
-        self, addresses: Sequence[int], capacity: Capacity, exact: Capacity
+        self, addresses: Mapping[Tensor, int], capacity: Capacity, exact: Capacity
     ) -> tuple[Problem, Pointers]:
-        batch, columns, inner, *operands = map(exact, self.exact)
-        pointers, layouts = list(addresses), []
+        batch, columns, inner, *places = map(exact, self.exact)
+        pointers, layouts = [addresses[x] for x in self.operands], []
         for n, by_rows in enumerate(self.by_rows):
-            offset, pitch, batch_stride = operands[3 * n : 3 * n + 3]
+            offset, pitch, batch_stride = places[3 * n : 3 * n + 3]
             pointers[n + 1] += offset * self.dtype.itemsize
             strides = (batch_stride * self.dtype.itemsize) | pointers[n + 1] | 256
             layouts.append(Layout(pitch, by_rows, batch_stride, strides & -strides))
@@ -84,11 +97,17 @@ class Product:
             bias=len(pointers) == 4,
             gelu=self.op.gelu,
             weights=self.weights,
+            alpha=self.op.alpha,
         )
         return problem, Pointers(*pointers)
 
 
-def describe(x: Tensor) -> Product:
+def describe(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) -> Product:
+    x, after = fusion.anchor or fusion.root, Chain()
+    if fusion.anchor:
+        (kernel,) = fused.generate(fusion.without_anchor(), storage, target).kernels
+        in_place = [fusion.root if y is x else y for y in kernel.buffers]
+        after = Chain(replace(kernel, buffers=in_place))
     left = x.args[0]
     a, b = matrix(left), matrix(x.args[1])
     assert isinstance(x.op, Linear)
@@ -98,14 +117,15 @@ def describe(x: Tensor) -> Product:
     exact = [product(x.shape[:-2]), columns, left.shape[-1]]
     exact += [size for m in (a, b) for size in (m.offset, m.pitch, m.batch_stride)]
     pads_rows = not isinstance(rows, int) and isinstance(columns, int) and can_pad_rows(left)
-    buffers = [x, *(arg.base for arg in x.args)]
     return Product(
         x.dtype,
         x.op,
-        buffers,
+        [fusion.root, *(arg.base for arg in x.args)],
         rows,
         pads_rows,
         exact,
         by_rows=(a.by_rows, b.by_rows),
-        weights=x.rank == 2 and x.args[1].static and not x.static,
+        weights=is_projection(x),
+        fusion=fusion,
+        after=after,
     )

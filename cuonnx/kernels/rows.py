@@ -40,7 +40,7 @@ _LARGEST_BLOCK = 1024
 _LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
 _HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
 _LARGEST_CLUSTER = 8
-_HELD = 32  # elements of a row that a thread keeps in registers
+HELD = (32, 16, 64, 0)  # elements of a row that a thread keeps in registers; the first is the usual
 _IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free or too long
 _FEWEST_HELD = 8  # With fewer for each thread, memory would not be kept busy.
 _NEIGHBOURS = 32  # rows of a block, if its teams lie along y
@@ -76,8 +76,7 @@ class Rows:
 
     def geometry(self, capacity: Capacity) -> Geometry:
         count, length = capacity(self.count), capacity(self.length)
-        free = _threads(length, _IN_FLIGHT, self.share, self.axis)
-        threads = self.team.threads if self.team else free
+        threads, _ = self.team or Team(_threads(length, _IN_FLIGHT, self.share, self.axis))
         teams = block_size(count * threads) // threads
         if self.axis == "y":
             teams = max(_NEIGHBOURS, teams)
@@ -86,14 +85,14 @@ class Rows:
         return Geometry(-(-count // teams) * self.blocks, threads, teams, self.blocks)
 
 
-def generate(fusion: Fusion, scope: Scope, lanes: int, target: Target) -> Kernel:
-    sizes = extents(fusion.columns or [])
+def generate(fusion: Fusion, target: Target, lanes: int, held: int, scope: Scope) -> Kernel:
+    sizes = [*map(scope.narrowed, extents(fusion.columns or []))]
     length, axis = product(sizes), _axis(fusion)
     lanes = math.gcd(lanes, content(sizes[-1])) if sizes and axis == "x" else 1
     rereads = len(fusion.reductions) > 1 or bool(_stored_whole(fusion))
     blocks = _LARGEST_CLUSTER if rereads and target.architecture == 90 else 1
-    team = _holding_team(length, axis, blocks) if isinstance(length, int) else None
-    rows = Rows(fusion, scope, lanes, length, axis, team, _IN_FLIGHT if rereads else _HELD)
+    team = _holding_team(length, axis, held, blocks) if held and isinstance(length, int) else None
+    rows = Rows(fusion, scope, lanes, length, axis, team, _IN_FLIGHT if rereads else HELD[0])
 
     checks: list[str] = []
     if team:
@@ -103,8 +102,8 @@ def generate(fusion: Fusion, scope: Scope, lanes: int, target: Target) -> Kernel
         work = _Passes(rows, checks, max(2, _IN_FLIGHT // lanes), holds=False).lines()
     if rereads and not isinstance(length, int):
         chunks, runs = _IN_FLIGHT // lanes, scope.index(rows.runs)
-        held = _Passes(rows, checks, chunks, holds=True).lines()
-        work = [*block(f"if (0 < {runs} && {runs} <= {chunks} * team)", held), *block("else", work)]
+        once = _Passes(rows, checks, chunks, holds=True).lines()
+        work = [*block(f"if (0 < {runs} && {runs} <= {chunks} * team)", once), *block("else", work)]
 
     most = _LARGEST_BLOCK
     if team:
@@ -226,12 +225,12 @@ def _axis(fusion: Fusion) -> Literal["x", "y"]:
     return "y" if inner and inner[-1] not in x.op.axes else "x"
 
 
-def _holding_team(length: int, axis: str, most_blocks: int) -> Team | None:
+def _holding_team(length: int, axis: str, held: int, most_blocks: int) -> Team | None:
     blocks = 1
-    if axis == "x" and length > _HELD * _LONE_BLOCK:
-        blocks = min(-(-length // (_HELD * _HOLDING_BLOCK)), most_blocks)
-    threads = _threads(-(-length // blocks), _FEWEST_HELD, _HELD, axis)
-    return Team(threads, blocks) if 0 < length <= _HELD * threads * blocks else None
+    if axis == "x" and length > held * _LONE_BLOCK:
+        blocks = min(-(-length // (held * _HOLDING_BLOCK)), most_blocks)
+    threads = _threads(-(-length // blocks), _FEWEST_HELD, held, axis)
+    return Team(threads, blocks) if 0 < length <= held * threads * blocks else None
 
 
 def _threads(length: int, fewest: int, most: int, axis: str) -> int:

@@ -31,7 +31,15 @@ DEVICE float exp_for_halves(float x) {
 DEVICE float erf_for_halves(float x) {
     const float a = fabs(x);
     const float slope = fmaf(fmaf(fmaf(fmaf(-0.0023791508f, a, 0.02706599f), a, -0.14510423f), a, -0.9201391f), a, -1.627793f);
-    return a < 0.01f ? 1.1283792f * x : copysignf(1.f - quick_exp2(slope * a), x);
+    const float far = copysignf(1.f - quick_exp2(slope * a), x);  // Inside the choice, it would be a branch.
+    return a < 0.01f ? 1.1283792f * x : far;
+}
+
+// GELU in its tanh form, as coarse as the product that it follows.
+DEVICE float tanh_gelu(float x) {
+    // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)).
+    constexpr float SCALE = -2 * 0.7978845608 * 1.4426950409;
+    return x * quick_reciprocal(1.f + quick_exp2(x * fmaf(x * x, 0.044715f * SCALE, SCALE)));
 }
 
 template <class T>

@@ -64,6 +64,47 @@ class Code(NamedTuple):
         return f"{types}using Index = {'Int64' if wide else 'int'};\n{self.text}"
 
 
+class Boxes(NamedTuple):
+    """A matrix, for the copy engine to fetch in boxes of `height` rows by 128 bytes.
+
+    An mma gives four threads two columns each. So with a `hand`, the rows are dealt out: of each
+    four hands of neighbouring rows, two rows of every hand come in turn.
+    """
+
+    dtype: DType
+    address: int
+    rows: int
+    columns: int
+    pitch: int
+    height: int
+    hand: int = 0
+
+    @property
+    def axes(self) -> list[tuple[int, int, int]]:
+        """Of its rows, innermost first: the length, the step, and the length in one box."""
+        if not (hand := self.hand):
+            return [(self.rows, 1, self.height)]
+        sets = (self.rows // (4 * hand), 4 * hand, self.height // (4 * hand))
+        return [(2, 1, 2), (4, hand, 4), (hand // 2, 2, hand // 2), sets]
+
+
+class Setting(NamedTuple):
+    """All of a launch but the arguments that every generated kernel has."""
+
+    code: Code
+    geometry: Geometry
+    shared_bytes: int = 0  # no more than the code's
+    leading: Sequence[int | Boxes] = ()
+
+
+class Rivals(NamedTuple):
+    """Other kernels for the same work, which only tuning compiles."""
+
+    elements: Dim  # of that work
+    symbols: Sequence[Dim]  # the sizes that they are written for
+    generate: Callable[..., Sequence[Kernel]]  # from the values of those
+
+
 @dataclass(frozen=True)
 class Kernel:
     """Generated code. Its parameters are the call's sizes, its own fault flag, and its buffers."""
@@ -74,15 +115,20 @@ class Kernel:
     geometry: Callable[[Capacity], Geometry]
     checks: Sequence[str] = ()  # the node to blame for each fault number, from 1
 
+    def setting(self, capacity: Capacity) -> Setting:
+        return Setting(self.code, self.geometry(capacity), self.code.shared_bytes)
+
 
 class Chain:
     """Kernels that run one after another, and share one fault flag."""
 
-    def __init__(self, *kernels: Kernel) -> None:
-        self.kernels = kernels
+    def __init__(self, *kernels: Kernel, rivals: Rivals | None = None) -> None:
+        self.kernels: Sequence[Kernel] = kernels
+        self.rivals = rivals
         self.buffers = list(dict.fromkeys(x for kernel in kernels for x in kernel.buffers))
         self.extents = [size for kernel in kernels for size in kernel.extents]
-        self.checks = max((kernel.checks for kernel in kernels), key=len)
+        self.extents += [rivals.elements] if rivals else []
+        self.checks = max((kernel.checks for kernel in kernels), key=len, default=())
 
 
 def pack_arguments(arguments: Sequence[int | bytes]) -> tuple[object, int]:
@@ -122,7 +168,14 @@ class Scope:
     a model's own text gets into it.
     """
 
-    def __init__(self, storage: Mapping[Tensor, DType], writes: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        storage: Mapping[Tensor, DType],
+        writes: Sequence[Tensor],
+        known: Mapping[Symbol, int] | None = None,
+    ) -> None:
+        """The kernel only has to serve calls in which the `known` sizes have these values."""
+        self._known = known
         self.buffers: list[Tensor] = list(writes)
         self.variables: dict[str, str] = {}  # the C for each symbol that is not a size
         self._storage = storage
@@ -137,8 +190,11 @@ class Scope:
     def stored_type(self, x: Tensor) -> str:
         return C_TYPES[self._storage[x]]
 
+    def narrowed(self, x: Dim) -> Dim:
+        return expr.substitute(x, self._known) if self._known else x
+
     def index(self, x: Dim) -> str:
-        text = expr.render(x, self._spell)
+        text = expr.render(self.narrowed(x), self._spell)
         return text if text.isalnum() else f"({text})"
 
     def value(self, x: Dim) -> str:

@@ -1,33 +1,22 @@
-"""What the kernels of convolutions and pools share: their images, and their generated epilogue."""
+"""What the kernels of convolutions and pools share: their images, and their ways to run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
 
 from cuonnx.compiler import Target
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.compiler.operands import laid_out
 from cuonnx.ir.dtypes import DType, computed
-from cuonnx.ir.expr import Dim, content, product, variable
-from cuonnx.ir.indexing import split_among, unflatten
+from cuonnx.ir.expr import Dim, content, product
 from cuonnx.ir.sliding import Sliding, Window
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.elements import Elements, Level, Value
-from cuonnx.kernels.few_rows import Boxes
-from cuonnx.kernels.source import C_TYPES, Capacity, Code, Geometry, Scope, indented
+from cuonnx.kernels.epilogue import generate_epilogue
+from cuonnx.kernels.source import C_TYPES, Capacity, Code, Scope, Setting, indented
 
 Way = TypeVar("Way")
-
-
-class Setting(NamedTuple):
-    """All of a launch but the arguments that every generated kernel has."""
-
-    code: Code
-    geometry: Geometry
-    shared_bytes: int = 0  # no more than the code's
-    leading: Sequence[int | Boxes] = ()
 
 
 class Stencil(Generic[Way]):
@@ -45,9 +34,9 @@ class Stencil(Generic[Way]):
         self.lanes = math.gcd(min(8, 16 // x.dtype.itemsize), content(self.channels // groups))
         self.sum_type = C_TYPES[computed(x.dtype)]
         self.scope = Scope(storage, fusion.writes)
-        elements = Elements(fusion, self.scope, self.lanes, loops=("run", "pixel"))
-        self.head = [*self._images(), *self._epilogue(elements)]
-        self.checks = elements.checks
+        images = self._images()
+        epilogue = generate_epilogue(fusion, self.scope, self.lanes)
+        self.head, self.checks = [*images, *epilogue.lines], epilogue.checks
         self.pointers = [self.scope.pointer(arg.base) for arg in x.args]
         self.buffers = self.scope.buffers
 
@@ -82,23 +71,3 @@ class Stencil(Generic[Way]):
         fields = [first, spell(image.shape[0]), spell(view.strides[0]), *values]
         kind = f"Images<{C_TYPES[x.dtype]}, {', '.join(kinds)}>"
         return [f"const {kind} images{{", *indented([", ".join(fields) + "};"])]
-
-    def _epilogue(self, elements: Elements) -> list[str]:
-        x, fusion = self.anchor, self.fusion
-        channel = variable("run", self.channels // self.lanes) * self.lanes + elements.lane
-        terms = [f"sums.lanes[{self.scope.index(elements.lane)}]"]
-        for bias in x.args[2:]:
-            terms.append(elements.value(bias.base, unflatten(channel, bias.base.shape)).text)
-        elements.statements[Level.LANE].append(f"const {self.sum_type} sum = {' + '.join(terms)};")
-        elements.given[x] = Value("sum", Level.LANE)
-        position = variable("pixel", self.pixels) * self.channels + channel
-        packs, stores = elements.stores(fusion.stores, split_among(fusion.axes, position))
-        for_run, for_pixel, for_lane = elements.end_pass()
-        lines = [*packs, *elements.each_lane(for_lane), *stores]
-        for head, before in (
-            (f"return [=](const Pack<{self.sum_type}, {self.lanes}>& sums)", for_pixel),
-            ("return [=](Index pixel)", for_run),
-            ("const auto epilogue = [=](Index run)", []),
-        ):
-            lines = [*before, head + " {", *indented(lines), "};"]
-        return lines

@@ -28,8 +28,6 @@ from cuonnx.kernels.source import (
 )
 
 _BLOCK = 512
-_AREA = 4096  # of a tile
-_WIDE = 32  # At odd sizes, long runs of stores gain more than long runs of loads.
 _SHORTEST = 16  # With less on either side, the cache makes up for loads that lie apart.
 _SHARED_BYTES = 48 << 10
 
@@ -41,13 +39,30 @@ class Sides(NamedTuple):
     along: list[Symbol]  # contiguous where it is written
 
 
-def generate(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Kernel | None:
-    if not (sides := _find_sides(fusion, storage)):
-        return None
-    scope = Scope(storage, fusion.writes)
+class Tile(NamedTuple):
+    wide: int
+    high: int
+
+    def fitted(self, width: Dim, height: Dim) -> Tile:
+        """A side that is fixed and short leaves the rest of the area to the other."""
+        area = self.wide * self.high
+        if isinstance(width, int) and width < self.wide:
+            return Tile(power_of_two(width), area // power_of_two(width))
+        if isinstance(height, int) and height < self.high:
+            return Tile(area // power_of_two(height), power_of_two(height))
+        return self
+
+
+# The first is the usual one: at odd sizes, long runs of stores gain more than long runs of loads.
+TILES = (Tile(32, 128), Tile(64, 64), Tile(32, 256), Tile(64, 128))
+
+
+def generate(
+    fusion: Fusion, storage: Mapping[Tensor, DType], sides: Sides, tile: Tile, scope: Scope
+) -> Kernel:
     others = [axis for axis in fusion.axes if axis not in sides.across + sides.along]
     width, height = (product(extents(side)) for side in sides)
-    wide, high = _tile(width, height)
+    wide, high = tile.fitted(scope.narrowed(width), scope.narrowed(height))
     grid = (product(extents(others)), ceil_divide(width, wide), ceil_divide(height, high))
     count = product(grid)
 
@@ -98,7 +113,7 @@ class _Staged(Elements):
     def __init__(
         self, fusion: Fusion, scope: Scope, storage: Mapping[Tensor, DType], wide: int, high: int
     ) -> None:
-        super().__init__(fusion, scope, 1, _AREA // _BLOCK, loops=("tile", "along"))
+        super().__init__(fusion, scope, 1, wide * high // _BLOCK, loops=("tile", "along"))
         self._levels["across"], scope.variables["across"] = Level.CHUNK, "across"
         self.fills: list[str] = []
         self._storage, self._tile, self._room = storage, (wide, high), _SHARED_BYTES
@@ -133,7 +148,7 @@ class _Addresses(Elements):
         return Value("", Level.ROW)
 
 
-def _find_sides(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Sides | None:
+def find_sides(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Sides | None:
     if not any(isinstance(x.op, p.Permute) for x in fusion.members):
         return None
     for address in _Addresses(fusion, storage).found:
@@ -161,12 +176,3 @@ def _stride(address: Dim, name: str) -> Dim | None:
     if name in expr.symbols(address - expr.from_terms(terms)):
         return None
     return expr.from_terms({tuple(a for a in atoms if a != name): n for atoms, n in terms.items()})
-
-
-def _tile(width: Dim, height: Dim) -> tuple[int, int]:
-    """A side that is fixed and short leaves the rest of the area to the other."""
-    if isinstance(width, int) and width < _WIDE:
-        return power_of_two(width), _AREA // power_of_two(width)
-    if isinstance(height, int) and height < _AREA // _WIDE:
-        return _AREA // power_of_two(height), power_of_two(height)
-    return _WIDE, _AREA // _WIDE

@@ -62,11 +62,16 @@ class Bounds:
         self, units: dict[Dim, int], exact: dict[Dim, int], wide: bool, sizes: Key | None = None
     ) -> None:
         self._units, self._exact = units, exact
+        self._capacities: dict[Dim, int] = {}
         self.wide = wide
         self.sizes = sizes
 
     def capacity(self, size: Dim) -> int:
-        return size if isinstance(size, int) else content(size) * self._units[_unit(size)]
+        if isinstance(size, int):
+            return size
+        if (most := self._capacities.get(size)) is None:
+            most = self._capacities[size] = content(size) * self._units[_unit(size)]
+        return most
 
     def exact(self, size: Dim) -> int:
         if isinstance(size, int):

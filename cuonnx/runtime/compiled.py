@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,19 +18,18 @@ from cuonnx.ir.dtypes import Array
 from cuonnx.ir.sizes import compile_function
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.matmul import Product
-from cuonnx.kernels.stencil import Stencil
 from cuonnx.runtime import tuning
 from cuonnx.runtime.arena import Arena
 from cuonnx.runtime.buckets import Bounds, Buckets, Key
 from cuonnx.runtime.device import Device, Lap, Launch, aligned
 from cuonnx.runtime.faults import Faults
+from cuonnx.runtime.favourites import Favourites
 from cuonnx.runtime.launching import Bound, Launcher, Place
 from cuonnx.runtime.sharing import Sharing
 from cuonnx.runtime.transfers import Transfers
 from cuonnx.runtime.weights import Weights
 
 _MOST_BUCKETS = 256
-_MOST_COUNTED = 4096  # sets of sizes
 _FEW_BUCKETS = 4
 
 
@@ -118,8 +117,7 @@ class CompiledStage:
         )
         self._slots = [{(x.size, plan.storage[x].itemsize) for x in slot} for slot in plan.slots]
         self._buckets: OrderedDict[tuple[Key, Key | None], Bucket] = OrderedDict()
-        self._tunes_exact_sizes = gpu.tuner.enabled and any(isinstance(w, Stencil) for w in work)
-        self._calls: Counter[Key] = Counter()
+        self._favourites = Favourites()
         self._sharing = Sharing(self._rounding, products, len(plan.launches), gpu.device)
         self._generation = gpu.arena.generation
 
@@ -135,8 +133,10 @@ class CompiledStage:
 
         `warm_up` asks for the tuning and the capture that would otherwise wait to be earned.
         """
-        key, favourite = self._rounding.key(sizes), self._favourite(sizes, warm_up)
-        bucket = self._bucket(key, favourite, may_share=not (warm_up or favourite))
+        key = self._rounding.key(sizes)
+        is_favourite = self._favourites.admit(sizes, warm_up, self._gains_by_exact_sizes)
+        favourite = sizes if is_favourite else None
+        bucket = self._bucket(key, favourite, may_share=not (warm_up or is_favourite))
         self.copy_in(bucket, values, sizes)
         if lap:
             self._launch_one_by_one(bucket, lap)
@@ -172,21 +172,18 @@ class CompiledStage:
             transfers.flush()
         return results
 
-    def _favourite(self, sizes: Key, warm_up: bool) -> Key | None:
-        """`sizes`, once they have earned a bucket of their own, where convolutions can be tuned."""
-        if not self._tunes_exact_sizes:
-            return None
-        if len(self._calls) > _MOST_COUNTED:
-            self._calls = Counter(dict(self._calls.most_common(_MOST_COUNTED // 2)))
-        self._calls[sizes] += tuning.CALLS_FOR_EACH_PROBLEM if warm_up else 1
-        return sizes if self._calls[sizes] >= tuning.CALLS_FOR_EACH_PROBLEM else None
+    def _gains_by_exact_sizes(self, sizes: Key) -> bool:
+        bounds = self._rounding.bounds(self._rounding.key(sizes), sizes)
+        return self._gpu.tuner.enabled and self._launcher.wants_exact_sizes(bounds)
 
     def _launch(self, bucket: Bucket, warm_up: bool) -> None:
         gpu = self._gpu
         bucket.calls += 1
         if warm_up or bucket.calls == tuning.CALLS_FOR_EACH_PROBLEM * len(bucket.problems):
-            if gpu.tuner.untuned(bucket.problems):
-                self._launcher.load_rivals(bucket.place.bounds)
+            roots = {problem: root for root, (problem, _) in bucket.choices.items()}
+            self._launcher.load_rivals(
+                map(roots.__getitem__, gpu.tuner.untuned(roots)), bucket.place
+            )
             gpu.tuner.tune(bucket.problems, lambda: gpu.device.capture(self._bind(bucket)))
             self._bind(bucket)
             bucket.replay = None

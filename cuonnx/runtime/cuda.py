@@ -22,9 +22,8 @@ from cuonnx.compiler import Target
 from cuonnx.errors import InvalidArgument, NoDriver
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from cuonnx.kernels import cublaslt, nvrtc, nvrtc_worker, recipe
-from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Problem
-from cuonnx.kernels.source import Code, Geometry, pack_arguments
+from cuonnx.kernels.source import Boxes, Code, Geometry, pack_arguments
 from cuonnx.runtime.budget import NO_LIMIT, Budget
 from cuonnx.runtime.card import Card
 from cuonnx.runtime.device import Launch, Memory, Plans, in_turn
@@ -296,14 +295,15 @@ def _attributes(cluster: int) -> list[Any]:
 def _tensor_map(boxes: Boxes) -> bytes:
     kind = {FLOAT16: "FLOAT16", BFLOAT16: "BFLOAT16", FLOAT32: "TFLOAT32"}[boxes.dtype]
     size, long, short = boxes.dtype.itemsize, driver.cuuint64_t, driver.cuuint32_t
+    counts, steps, heights = zip(*boxes.axes, strict=True)
     answer = driver.cuTensorMapEncodeTiled(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-        2,
+        1 + len(counts),
         boxes.address,
-        [long(boxes.columns), long(boxes.rows)],
-        [long(boxes.pitch * size)],
-        [short(128 // size), short(boxes.height)],
-        [short(1), short(1)],
+        [*map(long, (boxes.columns, *counts))],
+        [long(step * boxes.pitch * size) for step in steps],
+        [*map(short, (128 // size, *heights))],
+        [short(1)] * (1 + len(counts)),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -10,9 +10,8 @@ from typing import Any, Protocol, Self, TypeAlias
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import Array, DType
 from cuonnx.kernels import recipe
-from cuonnx.kernels.few_rows import Boxes
 from cuonnx.kernels.matmul import Pointers, Problem
-from cuonnx.kernels.source import Code, Geometry
+from cuonnx.kernels.source import Boxes, Code, Geometry
 from cuonnx.runtime.card import Card
 
 Launch: TypeAlias = Callable[[int], None]  # puts work on the stream that it is given
@@ -43,7 +42,7 @@ class Memory(Protocol):
 class Matmul(Protocol):
     def algorithms(self) -> int: ...
 
-    def bind(self, pointers: Pointers, alpha: float, choice: int) -> Launch: ...
+    def bind(self, pointers: Pointers, choice: int) -> Launch: ...
 
 
 class Plans(Protocol):

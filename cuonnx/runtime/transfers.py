@@ -11,6 +11,7 @@ from itertools import chain
 import numpy as np
 
 from cuonnx.ir.dtypes import Array, DType
+from cuonnx.kernels.source import power_of_two
 from cuonnx.runtime.batch import Batch
 from cuonnx.runtime.device import Device, aligned
 
@@ -149,7 +150,7 @@ class _PinnedPool:
 
     def lend(self, size: int) -> Array:
         """Bytes that are pinned, unless callers hold on to too many already."""
-        length = 1 << (size - 1).bit_length()
+        length = power_of_two(size)
         home = next(
             (self._free[n] for n in sorted(self._free) if n >= length and self._free[n]), None
         )

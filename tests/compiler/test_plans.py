@@ -49,7 +49,7 @@ def test_the_total_of_a_tensor_that_may_grow_is_shared_out_however_small_it_begi
 
 def test_equal_work_is_done_once():
     session = compiled("a = MatMul(x, w) b = MatMul(x, w) y = Add(a, b)", w=normal((32, 8)))
-    assert launches(session) == ["Linear", "Fusion"]
+    assert launches(session) == ["Linear"]
 
 
 def test_siblings_become_one_product_whether_or_not_each_has_a_bias():
@@ -107,9 +107,9 @@ def test_any_number_of_pieces_can_be_joined(count):
 
 
 def test_a_plan_and_a_segment_print_with_their_nodes():
-    session = compiled("p = MatMul(x, w) y = Relu(p)", w=normal((32, 8)))
+    session = compiled("y = Relu(x) p = MatMul(y, w)", "y p", w=normal((32, 8)))
     ((branch,),) = session._runner.engine.programs.values()
     assert "Relu node 'y'" in str(branch.segment)
-    product, kernel = str(plans(session)[0]).splitlines()
+    kernel, product = str(plans(session)[0]).splitlines()
     assert product.startswith("Linear")
-    assert kernel == "Kernel -> [float32[s0, 8]]  # Relu node 'y'"
+    assert kernel == "Kernel -> [float32[s0, 32]]  # Relu node 'y'"

@@ -68,7 +68,7 @@ class Matmul:
     def algorithms(self):
         return 2
 
-    def bind(self, pointers, alpha, choice):
+    def bind(self, pointers, choice):
         problem = self.problem
         batch, rows, columns, inner = problem.batch, problem.rows, problem.columns, problem.inner
 
@@ -88,7 +88,7 @@ class Matmul:
             assert not np.shares_memory(result, a)
             with np.errstate(all="ignore"):
                 wide = computed(problem.dtype)
-                y = a.astype(wide) @ b.astype(wide) * wide.type(alpha)
+                y = a.astype(wide) @ b.astype(wide) * wide.type(problem.alpha)
                 if problem.bias:
                     y += view(pointers.bias, (columns,), (1,)).astype(wide)
                 if problem.gelu:
@@ -232,10 +232,11 @@ class CpuDevice:
         )
 
     def tensor_map(self, boxes):
-        dtype, address, rows, columns, pitch, height = boxes
+        dtype, address, rows, columns, pitch, height, hand = boxes
         assert address % 16 == pitch * dtype.itemsize % 16 == 0
         self.view(address, dtype, (rows, columns), (pitch, 1))
-        return struct.pack("6q", address, dtype.itemsize, rows, columns, pitch, height)
+        assert not hand or rows % (4 * hand) == height % (4 * hand) == 0
+        return struct.pack("7q", address, dtype.itemsize, rows, columns, pitch, height, hand)
 
     def matmul(self, problem):
         return Matmul(self, problem)

@@ -13,32 +13,41 @@ inline char* swizzled(const void* tile, int row, int byte) {
 
 struct TensorMap {
     const char* first;
-    long element, rows, columns, pitch, height;
+    long element, rows, columns, pitch, height, hand;
     void prefetch() const {}
 };
 
 struct Arrival {
-    short rounds, threads;
-    int missing;
+    unsigned char rounds, threads, missing;
+    int bytes;  // Some may come before they are expected.
 
-    void create(int count = 1) { rounds = 0, missing = threads = count; }
-    void arrive() {
-        if (--missing == 0) ++rounds, missing = threads;
+    void create(int count = 1) { rounds = bytes = 0, missing = threads = count; }
+    void arrive() { --missing, settle(); }
+    void arrive_in_block(int rank) { const_cast<Arrival*>(in_block(this, rank))->arrive(); }
+    void expect(unsigned more) { bytes += more, arrive(); }
+    void settle() {
+        if (missing == 0 && bytes == 0) ++rounds, missing = threads;
         note_progress();
     }
-    void expect(unsigned bytes) { missing = bytes; }
 
     void copy(void* tile, const TensorMap& from, int row, int column) {
-        for (int y = 0; y < from.height; ++y)
+        for (int y = 0; y < from.height; ++y) {
+            const long set = 4 * from.hand, own = row + (set ? y - y % set + y % 8 / 2 * from.hand + y % set / 8 * 2 + y % 2 : y);
             for (int x = 0; x < 128 / from.element; ++x) {
                 unsigned bits = 0;
-                const char* source = from.first + ((row + y) * from.pitch + column + x) * from.element;
-                if (row + y < from.rows && column + x < from.columns) __builtin_memcpy(&bits, source, from.element);
+                const char* source = from.first + (own * from.pitch + column + x) * from.element;
+                if (own < from.rows && column + x < from.columns) __builtin_memcpy(&bits, source, from.element);
                 if (from.element == 4) bits = to_tf32(__uint_as_float(bits));
                 __builtin_memcpy(swizzled(tile, y, x * from.element), &bits, from.element);
             }
-        rounds += (missing -= 128 * from.height) == 0;
-        note_progress();
+        }
+        bytes -= 128 * from.height, settle();
+    }
+
+    template <int Blocks>
+    void deal(void* tile, const TensorMap& from, int first, int column) {
+        for (int rank = 0; rank < Blocks; ++rank)
+            const_cast<Arrival*>(in_block(this, rank))->copy((void*)in_block(tile, rank), from, 4 * from.hand * first, column);
     }
 
     void wait(unsigned round) {
@@ -46,6 +55,8 @@ struct Arrival {
     }
 };
 
+template <int> void give_up_registers() {}
+template <int> void take_registers() {}
 template <class... Registers> void begin_wide_mmas(Registers&...) {}
 inline void close_wide_mma_group() {}
 template <int StillRunning, int N> void wait_for_wide_mma_groups(float (&)[N][4]) {}
@@ -55,7 +66,7 @@ void start_wide_mma(T, float (&c)[N][4], const void* a, const void* b) {
     const auto word = [](const void* tile, int row, int n) { return *(const unsigned*)swizzled(tile, row, 4 * n); };
     for (int n = 0; n < N; ++n)
         for (int i = 0; i < 4; ++i) {
-            const int row = threadIdx.x / 32 * 16 + lane_id() / 4 + i / 2 * 8;
+            const int row = threadIdx.x / 32 % 4 * 16 + lane_id() / 4 + i / 2 * 8;
             const int column = 8 * n + lane_id() % 4 * 2 + i % 2;
             for (int k = 0; k < 8; ++k) c[n][i] += product<T>(word(a, row, k), word(b, column, k));
         }

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from cuonnx.kernels import source
-from tests.support import FLOAT_TYPES, assert_close, normal, open_session
+from cuonnx.runtime import launching
+from tests.support import FLOAT_TYPES, assert_close, each_rival, latest_codes, normal, open_session
 
 LENGTHS = [1, 2, 7, 8, 24, 49, 130, 512, 1025, 2304, 9001, 16384, 16392, 50257]
 
@@ -85,3 +86,25 @@ def test_a_nan_anywhere_is_the_greatest(length):
     (y,) = open_session(model).run(None, {"x": x})
     assert np.isnan(y[:2]).all()
     assert_close(y[2], x[2], 0)
+
+
+@pytest.mark.parametrize(
+    ("declared", "shapes", "axis"),
+    [
+        ("N,L", [(5, 200), (5, 197), (2, 20008)], 1),
+        ("N,1031", [(3, 1031)], 1),
+        ("N,C,W", [(2, 19, 70)], 1),
+    ],
+)
+def test_every_rival_agrees_and_serves_only_the_length_it_knows(
+    declared, shapes, axis, monkeypatch
+):
+    monkeypatch.setattr(launching, "LEAST_TUNED", 0)
+    session, sources = softmax_session("float16", declared, axis), set()
+    for shape in shapes:
+        for _ in each_rival(session, {"x": normal(shape, "f2")}, monkeypatch):
+            check_softmax(session, "float16", shape, axis)
+            sources.update(latest_codes(session))
+            for other in shapes:
+                check_softmax(session, "float16", other, axis)
+    assert len(sources) > 2 * len(shapes)

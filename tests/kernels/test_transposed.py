@@ -3,12 +3,12 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support import assert_close, normal, open_session, runners
+from cuonnx.runtime import launching
+from tests.support import assert_close, each_rival, latest_codes, normal, open_session
 
 
 def kernels(session):
-    (stage,) = runners(session)
-    return [code.name for bound in stage.latest_bucket.launches.values() for code in bound.codes]
+    return [code.name for code in latest_codes(session)]
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))][1:])
@@ -56,3 +56,19 @@ def test_a_transpose_of_gathered_rows():
     )
     x, i = normal((50, 40)), np.arange(-20, 20)
     assert_close(session.run(None, {"x": x, "i": i})[0], x[i].T, 0)
+
+
+@pytest.mark.parametrize(
+    ("declared", "order"),
+    [("A,B,C", [0, 2, 1]), ("A,300,72", [0, 2, 1]), ("A,B,C", [1, 0, 2]), ("A,B,C", [0, 1, 2])],
+)
+def test_every_rival_agrees_and_serves_only_the_sizes_it_knows(declared, order, monkeypatch):
+    monkeypatch.setattr(launching, "LEAST_TUNED", 0)
+    nodes = f"t = Transpose<perm={order}>(x) y = Neg(t)"
+    session = open_session(f"g (float16[{declared}] x) => (float16[] y) {{ {nodes} }}")
+    shapes, sources = [(2, 300, 72), (3, 300, 72 - ("C" in declared))], set()
+    for _ in each_rival(session, {"x": normal(shapes[0], "f2")}, monkeypatch):
+        sources.update(latest_codes(session))
+        for x in (normal(shape, "f2") for shape in shapes):
+            assert_close(session.run(None, {"x": x})[0], -x.transpose(order), 0)
+    assert len(sources) > 1

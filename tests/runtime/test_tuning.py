@@ -9,7 +9,7 @@ import pytest
 import cuonnx
 from cuonnx.kernels import cache
 from cuonnx.runtime import tuning
-from tests.support import FLOAT_TYPES, assert_close, normal, open_session, parse, walks
+from tests.support import FLOAT_TYPES, assert_close, each_rival, normal, open_session, parse, walks
 
 
 def block(kind="float16", channels=64):
@@ -48,17 +48,6 @@ def test_a_new_size_needs_no_walk_no_compiler_and_no_library():
         for shape in [(1, 64, 9, 7), (3, 64, 30, 25), (2, 64, 1, 5)]:
             check(session, shape)
     assert walks(session) == 1
-
-
-def each_rival(session, feeds, monkeypatch):
-    """Makes the session use each in turn, and then one too many, as a stale cache may ask for."""
-    tuner, counts = session._runner.engine.gpu.tuner, []
-    monkeypatch.setattr(tuner, "tune", lambda ways, _: counts.extend(n() for n in ways.values()))
-    session.warmup(feeds)
-    for rank in range(max(counts) + 1):
-        monkeypatch.setattr(tuner, "choice", lambda problem, rank=rank: rank)
-        session.warmup(feeds)
-        yield
 
 
 @pytest.mark.parametrize("kind", ["float16", "float"])

@@ -1,0 +1,124 @@
+"""A product with weights and its epilogue, in every way that tuning could choose."""
+
+import numpy as np
+import pytest
+
+import cuonnx
+from cuonnx.compiler import Target
+from cuonnx.kernels import few_rows, nvrtc
+from tests.support import (
+    FLOAT_TYPES,
+    assert_close,
+    each_rival,
+    latest_codes,
+    launches,
+    normal,
+    open_session,
+    parse,
+)
+
+EPILOGUES = {
+    "none": "y = Gemm<alpha=0.5>(x, w, b)",
+    "gelu": "p = Gemm(x, w, b) y = Gelu(p)",
+    "gate": 'p = Gemm<alpha=0.5>(x, w, b) g = Gelu<approximate="tanh">(p) y = Mul(g, z)',
+    "residual": "p = MatMul(x, w) r = Relu(p) y = Add(r, z)",
+}
+
+
+def model(nodes, kind, inner, columns, more=""):
+    dtype, _ = FLOAT_TYPES[kind]
+    return parse(
+        f"g ({kind}[N,{inner}] x, {kind}[N,{columns}] z{more}) => ({kind}[] y) {{ {nodes} }}",
+        w=normal((inner, columns), dtype, 1, inner**-0.5),
+        b=normal(columns, dtype, 2),
+    )
+
+
+def feeds_of(kind, rows, inner, columns):
+    dtype, _ = FLOAT_TYPES[kind]
+    return {"x": normal((rows, inner), dtype), "z": normal((rows, columns), dtype, 3)}
+
+
+def on_four_processors(source):
+    """There, a small product is several tiles for each block."""
+    session = open_session(source, tf32=True)
+    device = session._runner.engine.device
+    if not few_rows.serves(np.dtype("f2"), device.target):
+        pytest.skip("needs sm_90")
+    device.target = Target(90, processors=4, tf32=True)
+    return session
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "kind"),
+    [
+        ("none", "bfloat16"),
+        ("gelu", "float16"),
+        ("gate", "float16"),
+        ("residual", "float"),
+    ],
+)
+@pytest.mark.parametrize(("rows", "name"), [(70, "few_rows"), (601, "many_rows")])
+def test_every_way_with_ragged_edges(epilogue, kind, rows, name, monkeypatch):
+    dtype, tolerance = FLOAT_TYPES[kind]
+    inner, columns = 336 // dtype.itemsize, 416 if name == "many_rows" else 104
+    source, feeds = (
+        model(EPILOGUES[epilogue], kind, inner, columns),
+        feeds_of(kind, rows, inner, columns),
+    )
+    feeds["x"][rows // 2, 3] = np.nan
+    session, (expected,) = (
+        on_four_processors(source),
+        open_session(source, "numpy").run(None, feeds),
+    )
+    alone = set()
+    for _ in each_rival(session, feeds, monkeypatch):
+        assert_close(session.run(None, feeds)[0], expected, max(tolerance, 4e-3))
+        alone.update(
+            codes if len(codes := latest_codes(session)) == 1 and codes[0].name == name else ()
+        )
+    assert launches(session) == ["Linear"]
+    assert alone
+    cubins = nvrtc.compile_all([code.source(wide=False) for code in alone][:1], 90)
+    assert cubins[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("rows", [41, 290])
+def test_an_epilogue_checks_its_indices_but_not_those_of_spare_rows(rows, monkeypatch):
+    nodes = "p = MatMul(x, w) e = Gather(w, i) y = Add(p, e)"
+    source, feeds = (
+        model(nodes, "float16", 64, 128, ", int64[N] i"),
+        feeds_of("float16", rows, 64, 128),
+    )
+    feeds["i"] = np.arange(rows) % 64
+    session, (expected,) = (
+        on_four_processors(source),
+        open_session(source, "numpy").run(None, feeds),
+    )
+    bad = {name: np.concatenate([x, x[:1]]) for name, x in feeds.items()}
+    bad["i"][-1] = 64
+    for _ in each_rival(session, feeds, monkeypatch):
+        with pytest.raises(cuonnx.InvalidArgument, match="Gather"):
+            session.run(None, bad)
+        assert_close(session.run(None, feeds)[0], expected, 4e-3)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = MatMul(x, w) y = Softmax(p)",
+        "p = MatMul(x, w) t = Transpose(p) y = Relu(t)",
+        "p = MatMul(x, w) r = Relu(p) y = MatMul(r, w)  q = MatMul(p, w)",
+        "p = MatMul(x, w) y = Cast<to=1>(p)",
+    ],
+    ids=["reduced", "reordered", "needed elsewhere", "of another type"],
+)
+def test_what_cannot_work_in_the_products_place_has_a_launch_of_its_own(nodes):
+    source, feeds = model(nodes, "float16", 64, 64), feeds_of("float16", 5, 64, 64)
+    source.graph.output[0].ClearField("type")
+    names = ["y", "q"] if "q =" in nodes else ["y"]
+    session = open_session(source)
+    assert_close(
+        session.run(names, feeds)[0], open_session(source, "numpy").run(names, feeds)[0], 4e-3
+    )
+    assert launches(session)[:2] == ["Linear", "Fusion"]
