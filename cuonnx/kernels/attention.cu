@@ -243,6 +243,7 @@ DEVICE void attend(
     const Index upper = first_query + warp % (WARPS / Sharers) * 16 + lane / 4;
     // Rows past the end repeat the last query, and are not stored.
     const Index query[2] = {lesser_of(upper, q.count - 1), lesser_of(upper + 8, q.count - 1)};
+    const bool is_spare = upper - Index(lane / 4) >= q.count;  // The whole warp only helps to fetch.
 
     wait_for_previous_kernel();
     fetch(first_key);
@@ -253,26 +254,34 @@ DEVICE void attend(
         wait_for_copy_groups<1>();
         __syncthreads();
         const Buffer& buffer = shared.buffers[(start & stride) != 0];
-        float scores[OWN_KEYS / 8][4] = {};
-        progress.score(scores, buffer.keys, first_own);
-        const auto adjust_all = [&](bool whole_tile) {
+        const auto take = [&](auto& scores, int first, bool all_exist) {
+            progress.score(scores, buffer.keys, first);
 #pragma unroll
-            for (int n = 0; n < OWN_KEYS / 8; ++n)
+            for (int n = 0; n < sizeof(scores) / sizeof(scores[0]); ++n)
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    const Index key = start + first_own + Index(lane % 4 * 2) + (n * 8 + i % 2);
-                    const Index safe = whole_tile ? key : lesser_of(key, k.count - 1);
+                    const Index key = start + first + Index(lane % 4 * 2) + (n * 8 + i % 2);
+                    const Index safe = all_exist ? key : lesser_of(key, k.count - 1);
                     const float score = adjust(scores[n][i], query[i / 2], safe);
                     scores[n][i] = key == safe ? score : -INFINITE;
                 }
+            progress.weigh(scores);
+            progress.accumulate(scores, buffer.values, first);
         };
-        start + Keys <= k.count ? adjust_all(true) : adjust_all(false);
-        progress.weigh(scores);
-        progress.accumulate(scores, buffer.values, first_own);
+        if (Sharers == 1 && !is_spare && start + Keys <= k.count) {
+            float scores[Keys / 8][4] = {};
+            take(scores, 0, true);
+        } else if (!is_spare) {  // The last tile goes in steps, and ends with the keys.
+#pragma unroll 1
+            for (int first = first_own; first < first_own + OWN_KEYS && start + first < k.count; first += 16) {
+                float scores[2][4] = {};
+                take(scores, first, false);
+            }
+        }
 
         if (start + stride >= k.count) break;
         const bool rest_is_hidden =
-            start + stride >= horizon && fminf(progress.largest[0], progress.largest[1]) > hidden;
+            start + stride >= horizon && (is_spare || fminf(progress.largest[0], progress.largest[1]) > hidden);
         if (__syncthreads_and(rest_is_hidden)) break;
         fetch(start + 2 * stride);
     }

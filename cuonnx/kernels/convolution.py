@@ -10,6 +10,7 @@ from cuonnx.compiler.calls import TiledConv
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.ir.dtypes import DType, computed
 from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.many_rows import ManyRows
 from cuonnx.kernels.source import C_TYPES, Boxes, Capacity, Code, Geometry, Setting
 from cuonnx.kernels.stencil import Stencil
 
@@ -62,6 +63,7 @@ class Convolution(Stencil[Tiling]):
         self._on_hopper = self._multiplier == "WideMmas"
         self._usual = self._fitted(USUAL_TILES[:1] if self._multiplier == "Fmas" else USUAL_TILES)
         self._codes: dict[Tile, Code] = {}
+        self.whole = ManyRows(fusion, storage, target)  # a rival, if it has one tap
 
     def guess(self, capacity: Capacity) -> Tiling:
         return self._ranked(self._usual, capacity(self.pixels))[0]

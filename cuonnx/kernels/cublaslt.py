@@ -15,7 +15,7 @@ from nvmath.bindings import cublasLt as lt
 
 from cuonnx.errors import LibraryError
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, computed
-from cuonnx.kernels.matmul import Layout, Pointers, Problem
+from cuonnx.kernels.blas import Layout, Pointers, Problem
 
 WORKSPACE_BYTES = 16 << 20
 MOST_ALGORITHMS = 8

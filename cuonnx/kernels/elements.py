@@ -43,6 +43,7 @@ class Elements:
         *,
         loops: tuple[str, str] = ("row", "run"),
         loads_early: bool = False,
+        prefix: str = "v",  # of the names that it defines
     ) -> None:
         """`loops` names the variables that change at the first two levels."""
         self.lane = variable("lane", lanes)
@@ -54,7 +55,7 @@ class Elements:
         self._fusion, self._scope, self._lanes, self._chunks = fusion, scope, lanes, chunks
         self._levels = dict(zip((*loops, "lane"), Level, strict=True))
         self._known: dict[tuple[Tensor, Index], Value] = {}
-        self._loads_early, self._count = loads_early, 0
+        self._loads_early, self._prefix, self._count = loads_early, prefix, 0
         scope.variables.update((name, name) for name in self._levels)
 
     def end_pass(self) -> tuple[list[str], list[str], list[str]]:
@@ -227,13 +228,13 @@ class Elements:
     def _unknown(self, text: str, level: Level, extent: Dim) -> Dim:
         """A coordinate that is only known when the kernel runs."""
         value = self._define("Index", text, level)
-        name = f"u{self._count}"
+        name = f"u{self._prefix}{self._count}"
         self._levels[name], self._scope.variables[name] = level, value.text
         return variable(name, extent)
 
     def _define(self, kind: str, text: str, level: Level) -> Value:
         self._count += 1
-        name = f"v{self._count}"
+        name = f"{self._prefix}{self._count}"
         if self._chunks is None or level == Level.ROW:
             self.statements[level].append(f"const {kind} {name} = {text};")
             return Value(name, level)

@@ -23,19 +23,18 @@ class Epilogue(NamedTuple):
     checks: Sequence[str]
 
 
-def generate_epilogue(fusion: Fusion, scope: Scope, lanes: int, *, raw: bool = True) -> Epilogue:
-    """`raw` sums still lack the anchor's own factor, bias and GELU."""
+def generate_epilogue(fusion: Fusion, scope: Scope, lanes: int) -> Epilogue:
+    """It begins with the Call's own factor, bias and GELU."""
     x = fusion.anchor or fusion.root
     elements = Elements(fusion, scope, lanes, loops=("run", "row"))
     kind, columns = C_TYPES[computed(x.dtype)], x.shape[-1]
     column = variable("run", columns // lanes) * lanes + elements.lane
     total = f"sums.lanes[{scope.index(elements.lane)}]"
-    if raw:
-        own = x.op if isinstance(x.op, Linear) else Linear()
-        total += f" * {literal(own.alpha, x.dtype)}" * (own.alpha != 1)
-        for bias in x.args[2:]:
-            total += f" + {elements.value(bias.base, unflatten(column, bias.base.shape)).text}"
-        total = f"tanh_gelu({total})" if own.gelu else total
+    own = x.op if isinstance(x.op, Linear) else Linear()
+    total += f" * {literal(own.alpha, x.dtype)}" * (own.alpha != 1)
+    for bias in x.args[2:]:
+        total += f" + {elements.value(bias.base, unflatten(column, bias.base.shape)).text}"
+    total = f"tanh_gelu({total})" if own.gelu else total
     elements.statements[Level.LANE].append(f"const {kind} sum = {total};")
     elements.given[x] = Value("sum", Level.LANE)
     position = variable("row", product(x.shape[:-1])) * columns + column

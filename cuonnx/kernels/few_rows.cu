@@ -1,4 +1,4 @@
-// epilogue(a * weights^T * alpha + bias, then GELU if asked), for an `a` of few rows.
+// result = a * weights^T * alpha + bias, then GELU if asked, for an `a` of few rows.
 //
 // Such a product has too few tiles to fill the GPU, and spends its time waiting for weights.
 // So the blocks of a cluster share a tile, each taking a part of the inner axis, and they start
@@ -7,35 +7,15 @@
 #include "hopper.cuh"
 #include "tiles.cuh"
 
-// The epilogue that only stores.
-template <class T>
-DEVICE auto storing_to(T* result, Index columns) {
-    return [=](Index run) {
-        return [=](Index row) {
-            return [=](const Pack<float, 4>& sums) {
-                Pack<T, 4> four;
-#pragma unroll
-                for (int i = 0; i < 4; ++i) four.lanes[i] = sums.lanes[i];
-                four.store(result + row * columns + 4 * run);
-            };
-        };
-    };
-}
-
-// The part of a tile that lies inside the result.
-struct Area {
-    Index top, left, height, width;
-};
-
 // Each block of the cluster adds up a share of the tile, in a fixed order, and stores it.
-template <int Parts, int Height, int Pitch, class T, class Epilogue>
+template <int Parts, int Height, int Pitch, class T>
 DEVICE void finish(
-    const float (&sums)[Height][Pitch], const T* bias, Area area, int part, float alpha, bool gelu, const Epilogue& epilogue
+    const float (&sums)[Height][Pitch], const T* bias, Rows<T> out, Index width, int part, float alpha, bool gelu
 ) {
     constexpr unsigned THREADS = 2 * Height, PER_ROW = (Pitch - 8) / 4;
     constexpr unsigned TURNS = (Height * PER_ROW + Parts * THREADS - 1) / (Parts * THREADS);
     const auto run = [&](int turn) { return (turn * Parts + part) * THREADS + threadIdx.x; };
-    const auto exists = [&](int turn) { return run(turn) / PER_ROW < area.height && run(turn) % PER_ROW * 4 < area.width; };
+    const auto exists = [&](int turn) { return run(turn) / PER_ROW < out.count && run(turn) % PER_ROW * 4 < width; };
     Pack<float, 4> of_part[TURNS][Parts];  // All the loads go first: a far block is slow to answer.
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn)
@@ -48,25 +28,23 @@ DEVICE void finish(
     for (int turn = 0; turn < TURNS; ++turn) {
         if (!exists(turn)) continue;
         const unsigned x = run(turn) % PER_ROW * 4;
-        const Pack<T, 4> offsets = Pack<T, 4>::load(bias + x);
-        Pack<float, 4> four;
+        Pack<T, 4> four = Pack<T, 4>::load(bias + x);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             float sum = of_part[turn][0].lanes[i];
 #pragma unroll
             for (int n = 1; n < Parts; ++n) sum += of_part[turn][n].lanes[i];
-            sum = sum * alpha + offsets.lanes[i];
+            sum = sum * alpha + four.lanes[i];
             four.lanes[i] = gelu ? tanh_gelu(sum) : sum;
         }
-        epilogue(quotient(area.left + x, 4))(area.top + run(turn) / PER_ROW)(four);
+        four.store(out[run(turn) / PER_ROW] + x);
     }
 }
 
-// The grid is for `most_rows`.
-template <class T, int Width, int Stages, class Epilogue>
+template <class T, int Width, int Stages>
 DEVICE void multiply_few_rows(
-    const TensorMap& a, const TensorMap& weights, const T* bias, Index rows, Index most_rows,
-    Index columns, Index inner, int parts, float alpha, bool gelu, const Epilogue& epilogue
+    const TensorMap& a, const TensorMap& weights, const T* bias, Rows<T> result,
+    Index inner, int parts, float alpha, bool gelu
 ) {
     constexpr int HEIGHT = 64, SLAB = 128 / sizeof(T);
     struct Stage {
@@ -84,9 +62,9 @@ DEVICE void multiply_few_rows(
     Shared& shared = *dynamic_shared_memory<Shared>();
 
     const Index tile = quotient(blockIdx.x, parts), part = blockIdx.x - tile * parts;
-    const Index tiles_down = quotient(most_rows + HEIGHT - 1, HEIGHT), across = quotient(tile, tiles_down);
+    const Index tiles_down = quotient(result.count + HEIGHT - 1, HEIGHT), across = quotient(tile, tiles_down);
     const Index top = (tile - across * tiles_down) * HEIGHT, left = across * Width;
-    const Index width = lesser_of<Index>(Width, columns - left);
+    const Index width = lesser_of<Index>(Width, result.pitch - left);
     const Index all_slabs = quotient(inner + SLAB - 1, SLAB), first_slab = quotient(all_slabs * part, parts);
     const unsigned slabs = quotient(all_slabs * (part + 1), parts) - first_slab;
     const auto fetch_weights = [&](unsigned slab) {
@@ -134,14 +112,14 @@ DEVICE void multiply_few_rows(
     if (threadIdx.x < Width) shared.bias[threadIdx.x] = own_bias;
     parts > 1 ? sync_cluster() : __syncthreads();
 
-    const Area area{top, left, clamp<Index>(rows - top, 0, HEIGHT), width};
+    const Rows<T> corner{result[top] + left, result.pitch, lesser_of<Index>(HEIGHT, result.count - top)};
     switch (parts) {
-        case 1: return finish<1>(shared.sums, shared.bias, area, part, alpha, gelu, epilogue);
-        case 2: finish<2>(shared.sums, shared.bias, area, part, alpha, gelu, epilogue); break;
-        case 3: finish<3>(shared.sums, shared.bias, area, part, alpha, gelu, epilogue); break;
-        case 4: finish<4>(shared.sums, shared.bias, area, part, alpha, gelu, epilogue); break;
-        case 6: finish<6>(shared.sums, shared.bias, area, part, alpha, gelu, epilogue); break;
-        case 8: finish<8>(shared.sums, shared.bias, area, part, alpha, gelu, epilogue); break;
+        case 1: return finish<1>(shared.sums, shared.bias, corner, width, part, alpha, gelu);
+        case 2: finish<2>(shared.sums, shared.bias, corner, width, part, alpha, gelu); break;
+        case 3: finish<3>(shared.sums, shared.bias, corner, width, part, alpha, gelu); break;
+        case 4: finish<4>(shared.sums, shared.bias, corner, width, part, alpha, gelu); break;
+        case 6: finish<6>(shared.sums, shared.bias, corner, width, part, alpha, gelu); break;
+        case 8: finish<8>(shared.sums, shared.bias, corner, width, part, alpha, gelu); break;
     }
     sync_cluster();  // Shared memory must last until the other blocks have read it.
 }

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import DType
-from cuonnx.kernels.matmul import Pointers, Problem
-from cuonnx.kernels.source import C_TYPES, Boxes, Code, Geometry, Scope, Setting
+from cuonnx.kernels.blas import Pointers, Problem
+from cuonnx.kernels.source import C_TYPES, Boxes, Code, Geometry, Setting
 
 _HEIGHT = 64
 _THREADS = 128
@@ -26,30 +25,13 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Two blocks of the first fit on a processor, and one of the second.
-TILES = (Tile(64, 6), Tile(96, 10))
-
-
 class Split(NamedTuple):
     tile: Tile
     parts: int  # of the inner axis
 
-    @staticmethod
-    def lanes(problem: Problem) -> int:
-        return 4
 
-    def code(self, problem: Problem, scope: Scope, rows: str, epilogue: Sequence[str]) -> Code:
-        return _code(problem.dtype, self.tile, scope, rows, epilogue)
-
-    def setting(self, code: Code, problem: Problem, pointers: Pointers, target: Target) -> Setting:
-        dtype, rows, columns, inner = problem.dtype, problem.rows, problem.columns, problem.inner
-        a = Boxes(dtype, pointers.a, rows, inner, problem.a.pitch, _HEIGHT)
-        b = Boxes(dtype, pointers.b, columns, inner, problem.b.pitch, self.tile.width)
-        alpha = int(np.float32(problem.alpha).view(np.uint32))
-        numbers = (rows, columns, inner, self.parts, alpha, int(problem.gelu))
-        geometry = Geometry(_blocks(problem, self), _THREADS, cluster=self.parts)
-        leading = (a, b, pointers.bias, pointers.result, *numbers)
-        return Setting(code, geometry, code.shared_bytes, leading)
+# Two blocks of the first fit on a processor, and one of the second.
+TILES = (Tile(64, 6), Tile(96, 10))
 
 
 def serves(dtype: DType, target: Target) -> bool:
@@ -65,10 +47,22 @@ def suits_copy_engine(problem: Problem, target: Target) -> bool:
 
 
 @functools.cache
-def plain_code(dtype: DType, tile: Tile) -> Code:
-    """It serves every product that has no epilogue, and has no buffers."""
-    epilogue = "const auto epilogue = storing_to(result, columns);"
-    return _code(dtype, tile, Scope({}, []), "most_rows", [epilogue])
+def code(dtype: DType, tile: Tile) -> Code:
+    kind = C_TYPES[dtype]
+    text = f"""#include "few_rows.cu"
+
+extern "C" __global__ void __launch_bounds__({_THREADS}, 1) few_rows(
+    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap weights,
+    const {kind}* bias, {kind}* result,
+    Int64 rows, Int64 columns, Int64 inner, Int64 parts, Int64 alpha, Int64 gelu
+) {{
+    multiply_few_rows<{kind}, {tile.width}, {tile.stages}>(
+        a, weights, bias, {{result, Index(columns), Index(rows)}},
+        inner, parts, __uint_as_float(alpha), gelu);
+}}
+"""
+    each_stage = (_HEIGHT + tile.width) * _SLAB + 8
+    return Code("few_rows", text, tile.stages * each_stage + tile.width * dtype.itemsize)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,17 +83,15 @@ def splits(problem: Problem, target: Target) -> list[Split]:
     return sorted((split for split in options if load(split) < 1.5), key=promise)[:_MOST_SPLITS]
 
 
-def _code(dtype: DType, tile: Tile, scope: Scope, rows: str, epilogue: Sequence[str]) -> Code:
-    kind, numbers = C_TYPES[dtype], ("most_rows", "columns", "inner", "parts", "alpha", "gelu")
-    leading = [f"const __grid_constant__ TensorMap {name}" for name in ("a", "weights")]
-    leading += [f"const {kind}* bias", f"{kind}* result", *(f"Int64 {name}" for name in numbers)]
-    body = [
-        *epilogue,
-        f"multiply_few_rows<{kind}, {tile.width}, {tile.stages}>(a, weights, bias, {rows},",
-        "    most_rows, columns, inner, parts, __uint_as_float(alpha), gelu, epilogue);",
-    ]
-    shared_bytes = tile.stages * ((_HEIGHT + tile.width) * _SLAB + 8) + tile.width * dtype.itemsize
-    return scope.function("few_rows.cu", "few_rows", f"{_THREADS}, 1", body, shared_bytes, leading)
+def setting(split: Split, problem: Problem, pointers: Pointers) -> Setting:
+    dtype, rows, columns, inner = problem.dtype, problem.rows, problem.columns, problem.inner
+    a = Boxes(dtype, pointers.a, rows, inner, problem.a.pitch, _HEIGHT)
+    b = Boxes(dtype, pointers.b, columns, inner, problem.b.pitch, split.tile.width)
+    options = (split.parts, int(np.float32(problem.alpha).view(np.uint32)), int(problem.gelu))
+    arguments = (a, b, pointers.bias, pointers.result, rows, columns, inner, *options)
+    geometry = Geometry(_blocks(problem, split), _THREADS, cluster=split.parts)
+    own = code(dtype, split.tile)
+    return Setting(own, geometry, own.shared_bytes, arguments)
 
 
 def _blocks(problem: Problem, split: Split) -> int:

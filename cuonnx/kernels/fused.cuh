@@ -24,6 +24,9 @@ DEVICE Index quotient(Index a, Index b) {
     return sizeof(Index) == 4 ? Index(unsigned(a) / unsigned(b)) : Index(UInt64(a) / UInt64(b));
 }
 
+// The number `n` of a sequence that lacks `count` numbers from `first` on.
+DEVICE Index leaving_out(Index n, Index first, Index count) { return n < first ? n : n + count; }
+
 // An index from a tensor, counted from the end if negative. One that is out of range reads
 // element 0 instead, and leaves `number` in `fault` for the host to find.
 DEVICE Index checked(Int64 index, Int64 size, int* fault, int number) {

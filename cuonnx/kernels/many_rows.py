@@ -1,63 +1,97 @@
-"""Our own product of many rows with a weight matrix, many_rows.cu: when it applies, and how."""
+"""Fits many_rows.cu to a product with weights and its epilogue: when it applies, and how."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cuonnx.compiler import Target
-from cuonnx.kernels.few_rows import suits_copy_engine
-from cuonnx.kernels.matmul import Pointers, Problem
+from cuonnx.compiler.fusion import Fusion
+from cuonnx.ir.dtypes import DType
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.blas import Pointers, Problem
+from cuonnx.kernels.epilogue import generate_epilogue
+from cuonnx.kernels.few_rows import serves, suits_copy_engine
 from cuonnx.kernels.source import C_TYPES, Boxes, Code, Geometry, Scope, Setting
 
 _HEIGHT = 128
 _THREADS = 384
 _SLAB = 128  # bytes of the inner axis in one stage
 _SHARED_BYTES = 225 << 10
-_WIDTHS = (192, 128)
-_CLUSTERS = (2, 1)
+_SET = 64  # bytes of a row of the result that four threads store together
 
 
 class Tiling(NamedTuple):
     width: int
     cluster: int
 
-    @staticmethod
-    def lanes(problem: Problem) -> int:
-        return 16 // problem.dtype.itemsize
+    def tiles(self, rows: int, columns: int) -> int:
+        """Those of a cluster count as one."""
+        return -(-rows // (_HEIGHT * self.cluster)) * -(-columns // self.width)
 
-    def code(self, problem: Problem, scope: Scope, rows: str, epilogue: Sequence[str]) -> Code:
-        each_stage = (_HEIGHT + self.width) * _SLAB + 16
-        stages = _SHARED_BYTES // each_stage
-        numbers = (problem.inner, problem.columns, self.width, stages, self.cluster)
-        types = ", ".join([C_TYPES[problem.dtype], *map(str, numbers)])
-        body = [*epilogue, f"multiply_many_rows<{types}>(a, weights, {rows}, epilogue);"]
-        maps = [f"const __grid_constant__ TensorMap {name}" for name in ("a", "weights")]
-        shared_bytes = stages * each_stage + 16
-        return scope.function(
-            "many_rows.cu", "many_rows", f"{_THREADS}, 1", body, shared_bytes, maps
-        )
+    def suits(self, dtype: DType, rows: int, columns: int, target: Target) -> bool:
+        """Whether it can do the work, and would keep at least half of the GPU busy."""
+        busy = 2 * self.tiles(rows, columns) * self.cluster >= target.processors
+        return busy and serves(dtype, target) and columns * dtype.itemsize % _SET == 0
 
-    def setting(self, code: Code, problem: Problem, pointers: Pointers, target: Target) -> Setting:
-        dtype, rows, columns, inner = problem.dtype, problem.rows, problem.columns, problem.inner
-        share, hand = self.width // self.cluster, self.lanes(problem)
-        a = Boxes(dtype, pointers.a, rows, inner, problem.a.pitch, _HEIGHT)
-        b = Boxes(dtype, pointers.b, columns, inner, problem.b.pitch, share, hand)
-        clusters = min(_tiles(problem, self), target.processors // self.cluster)
-        geometry = Geometry(clusters * self.cluster, _THREADS, cluster=self.cluster)
-        return Setting(code, geometry, code.shared_bytes, [a, b])
+
+USUAL = Tiling(128, 2)
+_TILINGS = (USUAL, Tiling(192, 2), Tiling(128, 1), Tiling(192, 1))
 
 
 @functools.lru_cache(maxsize=1024)
 def tilings(problem: Problem, target: Target) -> list[Tiling]:
-    """Those that would keep at least half of the GPU busy."""
-    if not suits_copy_engine(problem, target) or problem.columns % (4 * Tiling.lanes(problem)):
-        return []
-    options = [Tiling(width, cluster) for width in _WIDTHS for cluster in _CLUSTERS]
-    return [way for way in options if 2 * _tiles(problem, way) * way.cluster >= target.processors]
+    work = (problem.dtype, problem.rows, problem.columns, target)
+    return [way for way in _TILINGS if suits_copy_engine(problem, target) and way.suits(*work)]
 
 
-def _tiles(problem: Problem, way: Tiling) -> int:
-    """A cluster's count as one."""
-    return -(-problem.rows // (_HEIGHT * way.cluster)) * -(-problem.columns // way.width)
+class ManyRows:
+    """The Fusion is a product, or a convolution that is one, with any epilogue."""
+
+    def __init__(self, fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) -> None:
+        self._fusion, self._target = fusion, target
+        self._x = fusion.anchor or fusion.root
+        self._scope = Scope(storage, fusion.writes)
+        self._codes: dict[Tiling, Code] = {}
+
+    @functools.cached_property
+    def _epilogue(self) -> Sequence[str]:
+        return generate_epilogue(self._fusion, self._scope, 16 // self._x.dtype.itemsize).lines
+
+    @property
+    def buffers(self) -> Sequence[Tensor]:
+        """They are known once there is some code."""
+        return self._scope.buffers
+
+    def usual(self) -> list[Code]:
+        """What a product that is not tuned may need."""
+        rows, columns = self._x.shape
+        most = rows if isinstance(rows, int) else sys.maxsize
+        suits = USUAL.suits(self._x.dtype, most, int(columns), self._target)
+        return [self.code(USUAL)] if suits else []
+
+    def code(self, way: Tiling) -> Code:
+        if way not in self._codes:
+            x, each_stage = self._x, (_HEIGHT + way.width) * _SLAB + 16
+            stages, (rows, columns) = _SHARED_BYTES // each_stage, x.shape
+            numbers = (x.args[0].shape[1], columns, way.width, stages, way.cluster)
+            types = ", ".join([C_TYPES[x.dtype], *map(str, numbers)])
+            call = f"multiply_many_rows<{types}>(a, weights, {self._scope.index(rows)}, epilogue);"
+            maps = [f"const __grid_constant__ TensorMap {name}" for name in ("a", "weights")]
+            body, bounds = [*self._epilogue, call], f"{_THREADS}, 1"
+            self._codes[way] = self._scope.function(
+                "many_rows.cu", "many_rows", bounds, body, stages * each_stage + 16, maps
+            )
+        return self._codes[way]
+
+    def setting(self, way: Tiling, problem: Problem, pointers: Pointers) -> Setting:
+        dtype, rows, columns, inner = problem.dtype, problem.rows, problem.columns, problem.inner
+        share, hand = way.width // way.cluster, 16 // dtype.itemsize
+        a = Boxes(dtype, pointers.a, rows, inner, problem.a.pitch, _HEIGHT)
+        b = Boxes(dtype, pointers.b, columns, inner, problem.b.pitch, share, hand)
+        clusters = min(way.tiles(rows, columns), self._target.processors // way.cluster)
+        geometry = Geometry(clusters * way.cluster, _THREADS, cluster=way.cluster)
+        code = self.code(way)
+        return Setting(code, geometry, code.shared_bytes, [a, b])

@@ -1,11 +1,10 @@
-"""Describes a Linear Call in the terms of BLAS."""
+"""Describes a Linear Call and its epilogue, for any sizes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from cuonnx.compiler.calls import Linear, Target, is_projection
 from cuonnx.compiler.fusion import Fusion
@@ -14,37 +13,9 @@ from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import Dim, product
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels import fused
+from cuonnx.kernels.blas import Layout, Pointers, Problem
+from cuonnx.kernels.many_rows import ManyRows
 from cuonnx.kernels.source import Capacity, Chain
-
-
-class Layout(NamedTuple):
-    pitch: int
-    by_rows: bool
-    batch_stride: int
-    alignment: int  # of the first element, in bytes
-
-
-class Problem(NamedTuple):
-    """All of a product but its addresses. The result is dense, by rows."""
-
-    dtype: DType
-    batch: int
-    rows: int
-    columns: int
-    inner: int
-    a: Layout
-    b: Layout
-    bias: bool
-    gelu: bool
-    weights: bool  # b is one matrix that never changes
-    alpha: float = 1.0
-
-
-class Pointers(NamedTuple):
-    result: int
-    a: int
-    b: int
-    bias: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +32,7 @@ class Product:
     weights: bool
     fusion: Fusion  # It has an anchor if the product has an epilogue.
     after: Chain  # that epilogue on its own, which works in the result's place
+    whole: ManyRows  # both in one kernel
 
     @property
     def buffers(self) -> list[Tensor]:
@@ -128,4 +100,5 @@ def describe(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) ->
         weights=is_projection(x),
         fusion=fusion,
         after=after,
+        whole=ManyRows(fusion, storage, target),
     )

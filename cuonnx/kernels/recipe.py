@@ -15,7 +15,7 @@ from cuonnx.ir.dtypes import FLOAT64, DType
 from cuonnx.ir.expr import nonnegative
 from cuonnx.ir.sliding import Window
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels import matmul
+from cuonnx.kernels import blas
 from cuonnx.kernels.source import Capacity
 
 
@@ -33,14 +33,14 @@ class Problem(NamedTuple):
     relu: bool
     pitch: int  # of the weights, from one output channel to the next
 
-    def as_product(self) -> matmul.Problem | None:
+    def as_product(self) -> blas.Problem | None:
         if self.windows or self.groups > 1 or self.residual or self.relu:
             return None
         (rows, inner), columns = self.images, self.result[1]
-        a = matmul.Layout(max(self.strides[0], inner), True, 0, 16)
-        b = matmul.Layout(self.pitch, False, 0, 256)
+        a = blas.Layout(max(self.strides[0], inner), True, 0, 16)
+        b = blas.Layout(self.pitch, False, 0, 256)
         sizes = (1, rows, columns, inner)
-        return matmul.Problem(self.dtype, *sizes, a, b, self.bias, gelu=False, weights=False)
+        return blas.Problem(self.dtype, *sizes, a, b, self.bias, gelu=False, weights=False)
 
 
 class Pointers(NamedTuple):
@@ -79,14 +79,22 @@ class Recipe:
         return Pointers(address(self.result), first, address(weights.base), *optional)
 
 
-def recognise(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Recipe | None:
-    anchor, x = fusion.anchor, _unshaped(fusion.root)
+def bare(fusion: Fusion) -> Recipe | None:
+    """Its convolution, whatever may follow that."""
+    anchor = fusion.anchor
     if not (anchor and isinstance(anchor.op, TiledConv)) or anchor.dtype == FLOAT64:
         return None
     view, (*sizes, channels) = laid_out(anchor.args[0]), anchor.args[0].shape
     steps = [step for step, size in zip(view.strides, sizes, strict=False) if size != 1]
     if not all(nonnegative(step - channels) for step in steps):
         return None  # Its pixels overlap, repeat or run backwards.
+    return Recipe(fusion.root, anchor, None, relu=False)
+
+
+def recognise(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Recipe | None:
+    if not (plain := bare(fusion)):
+        return None
+    anchor, x = plain.convolution, _unshaped(fusion.root)
     clipped = [y for y, limit in either_way(x, "max") if limit.scalar == 0]
     x = _unshaped(clipped[0]) if clipped else x
     residual = None

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 from cuonnx.compiler.calls import Target
 from cuonnx.compiler.fusion import Fusion
@@ -17,197 +18,212 @@ from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import computed
 from cuonnx.ir.expr import Dim, Symbol, content, product
-from cuonnx.ir.indexing import extents, flatten, split_among, substituted
+from cuonnx.ir.indexing import Index, extents, flatten, split_among, substituted
 from cuonnx.ir.scalars import REDUCTIONS, SCALARS
 from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels import teams
 from cuonnx.kernels.elements import Elements, Level, Value
-from cuonnx.kernels.source import (
-    C_TYPES,
-    WAIT,
-    Capacity,
-    Geometry,
-    Kernel,
-    Scope,
-    block,
-    block_size,
-    combiner,
-    literal,
-    power_of_two,
-)
+from cuonnx.kernels.source import C_TYPES, WAIT, Kernel, Scope, block, combiner, literal
+from cuonnx.kernels.teams import FEWEST_HELD, IN_FLIGHT, Teams
 
-_WARP = 32
-_LARGEST_BLOCK = 1024
-_LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
-_HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
-_LARGEST_CLUSTER = 8
 HELD = (32, 16, 64, 0)  # elements of a row that a thread keeps in registers; the first is the usual
-_IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free or too long
-_FEWEST_HELD = 8  # With fewer for each thread, memory would not be kept busy.
-_NEIGHBOURS = 32  # rows of a block, if its teams lie along y
-
-
-class Team(NamedTuple):
-    threads: int  # in one block
-    blocks: int = 1
+_LONGEST_IN_HALVES = 1024  # Past this, to hold a free length is slower than to read it again.
 
 
 @dataclass(frozen=True)
-class Rows:
+class _Rows:
     fusion: Fusion
     scope: Scope
-    lanes: int
-    length: Dim
-    axis: Literal["x", "y"]  # of a block, along which a team lies
-    team: Team | None  # if it is the same in every call
-    share: int  # or else, the elements to give each thread
+    teams: Teams
+    checks: list[str] = field(default_factory=list)
 
     @property
-    def count(self) -> Dim:
-        return product(extents(self.fusion.rows))
-
-    @property
-    def runs(self) -> Dim:
-        return self.length // self.lanes
-
-    @property
-    def blocks(self) -> int:
-        """Of one team."""
-        return self.team.blocks if self.team else 1
-
-    def geometry(self, capacity: Capacity) -> Geometry:
-        count, length = capacity(self.count), capacity(self.length)
-        threads, _ = self.team or Team(_threads(length, _IN_FLIGHT, self.share, self.axis))
-        teams = block_size(count * threads) // threads
-        if self.axis == "y":
-            teams = max(_NEIGHBOURS, teams)
-            return Geometry(-(-count // teams), teams, threads)
-        teams = 1 if threads > _WARP else teams
-        return Geometry(-(-count // teams) * self.blocks, threads, teams, self.blocks)
+    def row(self) -> Dim:
+        return expr.variable("row", self.teams.count)
 
 
-def generate(fusion: Fusion, target: Target, lanes: int, held: int, scope: Scope) -> Kernel:
+def generate(fusion: Fusion, target: Target, widest: int, held: int, scope: Scope) -> Kernel:
+    """`widest` is the most elements that one instruction can load."""
     sizes = [*map(scope.narrowed, extents(fusion.columns or []))]
     length, axis = product(sizes), _axis(fusion)
-    lanes = math.gcd(lanes, content(sizes[-1])) if sizes and axis == "x" else 1
+    lanes = math.gcd(widest, content(sizes[-1])) if sizes and axis == "x" else 1
     rereads = len(fusion.reductions) > 1 or bool(_stored_whole(fusion))
-    blocks = _LARGEST_CLUSTER if rereads and target.architecture == 90 else 1
-    team = _holding_team(length, axis, held, blocks) if held and isinstance(length, int) else None
-    rows = Rows(fusion, scope, lanes, length, axis, team, _IN_FLIGHT if rereads else HELD[0])
+    blocks = teams.LARGEST_CLUSTER if rereads and target.architecture == 90 else 1
+    team = None
+    if held and isinstance(length, int):
+        team = teams.holding_team(length, axis, held, blocks)
+    count, share = product(extents(fusion.rows)), IN_FLIGHT if rereads else HELD[0]
+    rows, runs = _Rows(fusion, scope, Teams(count, length, axis, team, share)), length // lanes
 
-    checks: list[str] = []
+    def holding(chunks: int) -> list[str]:
+        return _passes(rows, [_Stretch(rows, runs, lanes, chunks, holds=True)])
+
     if team:
-        chunks = -(-int(rows.runs) // (team.threads * team.blocks))
-        work = _Passes(rows, checks, chunks, holds=True).lines()
+        work = holding(-(-int(runs) // math.prod(team)))
+    elif lanes < widest and _lies_densely(fusion):
+        work = _around_aligned_runs(rows, widest)
     else:
-        work = _Passes(rows, checks, max(2, _IN_FLIGHT // lanes), holds=False).lines()
+        work = _passes(rows, [_Stretch(rows, runs, lanes, max(2, IN_FLIGHT // lanes))])
     if rereads and not isinstance(length, int):
-        chunks, runs = _IN_FLIGHT // lanes, scope.index(rows.runs)
-        once = _Passes(rows, checks, chunks, holds=True).lines()
-        work = [*block(f"if (0 < {runs} && {runs} <= {chunks} * team)", once), *block("else", work)]
+        spelled, head = scope.index(length), "if"
+        options = [(IN_FLIGHT, f"{spelled} <= {IN_FLIGHT} * team")]
+        if axis == "x" and lanes < widest:
+            if widest == 8 and _lies_densely(fusion):
+                options = [(IN_FLIGHT, f"{options[0][1]} && {spelled} <= {_LONGEST_IN_HALVES}")]
+            options.insert(0, (FEWEST_HELD, f"{spelled} <= {FEWEST_HELD} * team"))
+        choices = []
+        for elements, fits in options:
+            choices += block(f"{head} (0 < {spelled} && {fits})", holding(elements // lanes))
+            head = "else if"
+        work = [*choices, *block("else", work)]
 
-    most = _LARGEST_BLOCK
-    if team:
-        most = math.prod(rows.geometry(lambda size: sys.maxsize)[1:3])
+    most = math.prod(rows.teams.geometry(lambda _: sys.maxsize)[1:3]) if team else None
     header, shared = "fused.cuh", 0
-    if rows.blocks > 1:
-        header, shared = "clustered_rows.cu", len(fusion.reductions) * _WARP * 8
+    if rows.teams.blocks > 1:
+        header, shared = "clustered_rows.cu", len(fusion.reductions) * teams.WARP * 8
         work.append("sync_cluster();  // The other blocks may still be reading this one's results.")
-    code = scope.function(header, "rows", most, [*_head(rows), *work], shared)
-    return Kernel(code, scope.buffers, [rows.count, length], rows.geometry, checks)
+    body = [*_head(rows), *work]
+    code = scope.function(header, "rows", most or teams.LARGEST_BLOCK, body, shared)
+    return Kernel(code, scope.buffers, [count, length], rows.teams.geometry, rows.checks)
 
 
-def _head(rows: Rows) -> list[str]:
-    axis, blocks, spell = rows.axis, rows.blocks, rows.scope.index
+def _head(rows: _Rows) -> list[str]:
+    axis, blocks, count, spell = (
+        rows.teams.axis,
+        rows.teams.blocks,
+        rows.teams.count,
+        rows.scope.index,
+    )
     other = "x" if axis == "y" else "y"
-    team = rows.team.threads * blocks if rows.team else f"blockDim.{axis}"
+    team = math.prod(rows.teams.fixed) if rows.teams.fixed else f"blockDim.{axis}"
     member, group = f"threadIdx.{axis}", "blockIdx.x"
     if blocks > 1:
         member, group = f"{group} % {blocks} * blockDim.x + {member}", f"{group} / {blocks}"
     return [
         f"const int team = {team}, member = {member};",
         f"const Index first = Index({group}) * blockDim.{other};",
-        f"if (first >= {spell(rows.count)}) return;",
+        f"if (first >= {spell(count)}) return;",
         "// Spare teams repeat the last row, so that every thread reaches every barrier.",
-        f"const Index row = lesser_of<Index>(first + threadIdx.{other}, {spell(rows.count - 1)});",
+        f"const Index row = lesser_of<Index>(first + threadIdx.{other}, {spell(count - 1)});",
     ]
 
 
-class _Passes:
-    """A thread takes `chunks` runs at a time. If it `holds` the row, those are all of its runs."""
+def _around_aligned_runs(rows: _Rows, lanes: int) -> list[str]:
+    """Wide loads for a row that begins anywhere. What is left at both ends goes one by one."""
+    length, spell = rows.teams.length, rows.scope.index
+    rows.scope.variables.update((name, name) for name in ("row", "skipped", "whole"))
+    start, skipped, whole = rows.row * length, expr.of(Symbol("skipped")), expr.of(Symbol("whole"))
+    before = skipped * lanes - start
+    middle = _Stretch(rows, whole, lanes, max(2, IN_FLIGHT // lanes), offset=before)
+    ends = _Stretch(rows, length - whole * lanes, 1, 2, gap=(before, whole * lanes))
+    return [
+        f"const Index skipped = quotient({spell(start + lanes - 1)}, {lanes});",
+        f"const Index whole = quotient(greater_of<Index>({spell(length - before)}, 0), {lanes});",
+        *_passes(rows, [middle, ends]),
+    ]
 
-    def __init__(self, rows: Rows, checks: list[str], chunks: int, *, holds: bool) -> None:
-        self._rows, self._chunks, self._holds = rows, chunks, holds
-        fusion = rows.fusion
-        self._elements = Elements(fusion, rows.scope, rows.lanes, chunks, loads_early=holds)
-        self._elements.checks = checks
-        position = expr.of(Symbol("run", extent=rows.runs)) * rows.lanes + self._elements.lane
-        self._at = split_among(fusion.rows, expr.variable("row", rows.count))
-        self._at |= split_among(fusion.columns or [], position)
 
-    def lines(self) -> list[str]:
+def _passes(rows: _Rows, stretches: Sequence[_Stretch]) -> list[str]:
+    lines, axis, blocks = [], rows.teams.axis, rows.teams.blocks
+    for n, (x, index) in enumerate(reversed(rows.fusion.reductions.items())):
+        assert isinstance(x.op, p.Reduce)
+        name, function = f"r{n}", x.op.function
+        identity = literal(REDUCTIONS[function].identity(x.dtype), x.dtype)
+        lines.append(f"{C_TYPES[computed(x.dtype)]} {name} = {identity};")
+        for stretch in stretches:
+            lines += stretch.reduce(x, index, name, is_first=n == 0)
+        combine = f"reduce_along_{axis}({name}, team"
+        if blocks > 1:
+            combine = f"reduce_in_cluster<{blocks}>({name}, {n}"
+        lines.append(f"{name} = {combine}, {combiner(function, x.dtype)});")
+    lines += stretches[0].store_once()
+    lines += (line for stretch in stretches for line in stretch.store_whole())
+    return [*(line for stretch in stretches for line in stretch.preamble()), WAIT, *lines]
+
+
+class _Stretch:
+    """Runs of a row, of which a thread takes `chunks` at a time, or all its own if it `holds`."""
+
+    def __init__(
+        self,
+        rows: _Rows,
+        runs: Dim,
+        lanes: int,
+        chunks: int,
+        *,
+        holds: bool = False,
+        offset: Dim = 0,
+        gap: tuple[Dim, Dim] | None = None,
+    ) -> None:
+        """They begin at the column `offset`. A `gap` is the first one left out, and how many."""
+        self._rows, self._runs, self._chunks, self._holds, self._gap = (
+            rows,
+            runs,
+            chunks,
+            holds,
+            gap,
+        )
+        fusion, prefix = rows.fusion, "e" if gap else "v"
+        elements = Elements(fusion, rows.scope, lanes, chunks, loads_early=holds, prefix=prefix)
+        self._elements, elements.checks = elements, rows.checks
+        run = expr.of(Symbol("run", extent=runs + gap[1] if gap else runs))
+        self._at = split_among(fusion.rows, rows.row)
+        self._at |= split_among(fusion.columns or [], offset + run * lanes + elements.lane)
+
+    def preamble(self) -> list[str]:
         elements = self._elements
-        passes = [*self._reduce(), *self._store()]
-        early = self._each_chunk(elements.early) if elements.early else []
-        return [*elements.registers, *early, WAIT, *passes]
+        return [*elements.registers, *(self._each_chunk(elements.early) if elements.early else [])]
 
-    def _reduce(self) -> list[str]:
-        elements, lines = self._elements, []
-        for n, (x, index) in enumerate(reversed(self._rows.fusion.reductions.items())):
-            assert isinstance(x.op, p.Reduce)
-            name, function = f"r{n}", x.op.function
-            term = elements.value(x.args[0], substituted(index, self._at))
-            before, chunk, lane = elements.end_pass()
-            step = f"if (inside) {name} = {SCALARS[function].cuda.format(name, term.text)};"
-            work = chunk + elements.each_lane([*lane, step])
-            combine = f"reduce_along_{self._rows.axis}({name}, team"
-            if self._rows.blocks > 1:
-                combine = f"reduce_in_cluster<{self._rows.blocks}>({name}, {n}"
-            identity = literal(REDUCTIONS[function].identity(x.dtype), x.dtype)
-            lines += [
-                *before,
-                f"{C_TYPES[computed(x.dtype)]} {name} = {identity};",
-                *self._along_the_row(self._each_chunk(work, skips=self._holds and n > 0)),
-                f"{name} = {combine}, {combiner(function, x.dtype)});",
-            ]
-            elements.given[x] = Value(name, Level.ROW)
-            if not self._holds:
-                elements.forget()
-        return lines
+    def reduce(self, x: Tensor, index: Index, name: str, *, is_first: bool) -> list[str]:
+        """Add to the variable `name`, which from the next pass on is the value of `x`."""
+        assert isinstance(x.op, p.Reduce)
+        elements = self._elements
+        term = elements.value(x.args[0], substituted(index, self._at))
+        before, chunk, lane = elements.end_pass()
+        step = f"if (inside) {name} = {SCALARS[x.op.function].cuda.format(name, term.text)};"
+        work = chunk + elements.each_lane([*lane, step])
+        elements.given[x] = Value(name, Level.ROW)
+        if not self._holds:
+            elements.forget()
+        return before + self._along(self._each_chunk(work, skips=self._holds and not is_first))
 
-    def _store(self) -> list[str]:
-        elements, fusion, scope = self._elements, self._rows.fusion, self._rows.scope
-        whole, once = {x: fusion.stores[x] for x in _stored_whole(fusion)}, []
-        for x, index in fusion.stores.items():
-            if x not in whole:
-                index = substituted(index, self._at)
-                target = f"{scope.pointer(x)}[{scope.index(flatten(index, x.shape))}]"
-                once.append(f"if (member == 0) {target} = {elements.value(x, index).text};")
+    def store_once(self) -> list[str]:
+        fusion, scope, lines = self._rows.fusion, self._rows.scope, []
+        for x in (x for x in fusion.stores if x not in _stored_whole(fusion)):
+            index = substituted(fusion.stores[x], self._at)
+            target = f"{scope.pointer(x)}[{scope.index(flatten(index, x.shape))}]"
+            lines.append(f"if (member == 0) {target} = {self._elements.value(x, index).text};")
+        return self._elements.end_pass()[Level.ROW] + lines
+
+    def store_whole(self) -> list[str]:
+        elements, fusion = self._elements, self._rows.fusion
+        if not (whole := {x: fusion.stores[x] for x in _stored_whole(fusion)}):
+            return []
         elements.compute(whole, self._at)
         before, chunk, lane = elements.end_pass()
-        if not whole:
-            return [*before, *once]
         computing = self._each_chunk(chunk + elements.each_lane(lane), skips=self._holds)
         packs, stores = elements.stores(whole, self._at)
         work = packs + elements.each_lane(elements.end_pass()[Level.LANE]) + stores
-        storing = self._each_chunk(work, skips=True)
-        return [*before, *once, *self._along_the_row(computing + storing)]
+        return before + self._along(computing + self._each_chunk(work, skips=True))
 
-    def _along_the_row(self, lines: list[str]) -> list[str]:
+    def _along(self, lines: list[str]) -> list[str]:
         if self._holds:
             return lines
-        runs = self._rows.scope.index(self._rows.runs)
+        runs = self._rows.scope.index(self._runs)
         return block(f"for (Index done = 0; done < {runs}; done += {self._chunks} * team)", lines)
 
     def _each_chunk(self, lines: list[str], *, skips: bool = False) -> list[str]:
-        """Past the row's end it repeats the last run: behind a test, loads would take turns."""
-        rows, wanted = self._rows, f"{'' if self._holds else 'done + '}chunk * team + member"
-        if rows.team and self._chunks * math.prod(rows.team) == rows.runs:
-            head = ["const bool inside = true;", f"const Index run = {wanted};"]
-        else:
-            last = rows.scope.index(rows.runs - 1)
-            run = wanted if skips else f"inside ? {wanted} : {last}"
-            head = [f"const bool inside = {wanted} <= {last};", f"const Index run = {run};"]
+        """Past the end it repeats the last run: behind a test, loads would take turns."""
+        spell, team = self._rows.scope.index, self._rows.teams.fixed
+        run = wanted = f"{'' if self._holds else 'done + '}chunk * team + member"
+        inside = "true"
+        if not (team and self._chunks * math.prod(team) == self._runs):
+            inside = f"{wanted} <= {spell(self._runs - 1)}"
+            run = wanted if skips else f"inside ? {wanted} : {spell(self._runs - 1)}"
             lines = block("if (inside)", lines) if skips else lines
+        if self._gap:
+            run = f"leaving_out({run}, {', '.join(map(spell, self._gap))})"
+        head = [f"const bool inside = {inside};", f"const Index run = {run};"]
         return self._elements.each_chunk([*head, *lines])
 
 
@@ -217,27 +233,21 @@ def _stored_whole(fusion: Fusion) -> list[Tensor]:
     return [x for x, i in fusion.stores.items() if any(expr.lone_atom(c) in columns for c in i)]
 
 
+def _lies_densely(fusion: Fusion) -> bool:
+    """Whether it reads a tensor that has its rows one after another, and moves no elements."""
+    x, index = next(reversed(fusion.reductions.items()))
+    order = [atom for i in index if (atom := expr.lone_atom(i))]
+    in_place = p.Map | p.Cast | p.Reduce | p.Reshape | p.Broadcast
+    return (
+        order == fusion.rows + (fusion.columns or [])
+        and all(isinstance(y.op, in_place) for y in fusion.members)
+        and any(y.size == x.args[0].size for y in fusion.reads)
+    )
+
+
 def _axis(fusion: Fusion) -> Literal["x", "y"]:
     """Rows are neighbours in memory if the first reduction leaves the innermost axis alone."""
     x = next(reversed(fusion.reductions))
     assert isinstance(x.op, p.Reduce)
     inner = [axis for axis, size in enumerate(x.args[0].shape) if size != 1]
     return "y" if inner and inner[-1] not in x.op.axes else "x"
-
-
-def _holding_team(length: int, axis: str, held: int, most_blocks: int) -> Team | None:
-    blocks = 1
-    if axis == "x" and length > held * _LONE_BLOCK:
-        blocks = min(-(-length // (held * _HOLDING_BLOCK)), most_blocks)
-    threads = _threads(-(-length // blocks), _FEWEST_HELD, held, axis)
-    return Team(threads, blocks) if 0 < length <= held * threads * blocks else None
-
-
-def _threads(length: int, fewest: int, most: int, axis: str) -> int:
-    """Each gets `most` elements. But a warp needs no barrier, so along x it thins to `fewest`."""
-    least = -(-length // most)
-    if axis == "y":
-        return min(power_of_two(least), _LARGEST_BLOCK // _NEIGHBOURS)
-    if least <= _WARP:
-        return min(power_of_two(max(least, length // fewest)), _WARP)
-    return min(-(-least // _WARP) * _WARP, _LARGEST_BLOCK)

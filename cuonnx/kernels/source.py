@@ -89,7 +89,7 @@ class Boxes(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """All of a launch but the arguments that every generated kernel has."""
+    """All of a launch but the arguments that a generated kernel has after the `leading` ones."""
 
     code: Code
     geometry: Geometry

@@ -24,9 +24,10 @@ from cuonnx.runtime.buckets import Bounds, Buckets, Key
 from cuonnx.runtime.device import Device, Lap, Launch, aligned
 from cuonnx.runtime.faults import Faults
 from cuonnx.runtime.favourites import Favourites
-from cuonnx.runtime.launching import Bound, Launcher, Place
+from cuonnx.runtime.launching import Launcher
 from cuonnx.runtime.sharing import Sharing
 from cuonnx.runtime.transfers import Transfers
+from cuonnx.runtime.ways import Bound, Place, gains_by_exact_sizes
 from cuonnx.runtime.weights import Weights
 
 _MOST_BUCKETS = 256
@@ -174,7 +175,8 @@ class CompiledStage:
 
     def _gains_by_exact_sizes(self, sizes: Key) -> bool:
         bounds = self._rounding.bounds(self._rounding.key(sizes), sizes)
-        return self._gpu.tuner.enabled and self._launcher.wants_exact_sizes(bounds)
+        gains = (gains_by_exact_sizes(work, bounds) for work in self._launcher.work.values())
+        return self._gpu.tuner.enabled and any(gains)
 
     def _launch(self, bucket: Bucket, warm_up: bool) -> None:
         gpu = self._gpu

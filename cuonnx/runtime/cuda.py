@@ -22,7 +22,7 @@ from cuonnx.compiler import Target
 from cuonnx.errors import InvalidArgument, NoDriver
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from cuonnx.kernels import cublaslt, nvrtc, nvrtc_worker, recipe
-from cuonnx.kernels.matmul import Problem
+from cuonnx.kernels.blas import Problem
 from cuonnx.kernels.source import Boxes, Code, Geometry, pack_arguments
 from cuonnx.runtime.budget import NO_LIMIT, Budget
 from cuonnx.runtime.card import Card

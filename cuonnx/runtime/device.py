@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeAlias
 from cuonnx.compiler import Target
 from cuonnx.ir.dtypes import Array, DType
 from cuonnx.kernels import recipe
-from cuonnx.kernels.matmul import Pointers, Problem
+from cuonnx.kernels.blas import Pointers, Problem
 from cuonnx.kernels.source import Boxes, Code, Geometry
 from cuonnx.runtime.card import Card
 

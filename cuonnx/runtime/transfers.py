@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +21,11 @@ _CHUNK = 1 << 20  # the least that is worth waking a thread for
 _MOST_CHUNK = 4 << 20  # what one thread copies before the GPU can start on it
 _LEAST_STAGING = 1 << 20
 _MOST_STAGING = 32 << 20
-_LEAST_LENT = 1 << 19  # a smaller output is cheaper to copy than to find a block for
+_LEAST_LENT = 1 << 16  # a smaller output is cheaper to copy than to find a block for
+_LEAST_PINNED = 2 << 20  # Pinning is slow, so small blocks are cut from one piece.
+_MOST_SPARE = 16  # times its size: the largest block that an output may take
 _MOST_LENT = 256 << 20
-_MOST_BATCHED = 1 << 16  # bytes to or from the host; the copy engine is faster for more
+_MOST_BATCHED = 1 << 16  # bytes from the host; the copy engine is faster for more
 
 
 class Transfers:
@@ -74,8 +77,7 @@ class Transfers:
         size = math.prod(shape) * dtype.itemsize
         if size < _LEAST_LENT:
             result, at = np.empty(shape, dtype), self._stage(size)
-            copy = self._batch.add if size <= _MOST_BATCHED else self._device.copy
-            copy(self._start + at, address, size)
+            self._batch.add(self._start + at, address, size)
             self._arrivals.append((result, np.ndarray(shape, dtype, self._staging, at)))
         else:
             result = self._pool.lend(size).view(dtype).reshape(shape)
@@ -146,28 +148,32 @@ class _PinnedPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._free: dict[int, list[Array]] = defaultdict(list)
-        self._total = 0
+        self._pieces: list[weakref.ref[Array]] = []  # Each lasts as long as any of its blocks.
 
     def lend(self, size: int) -> Array:
         """Bytes that are pinned, unless callers hold on to too many already."""
-        length = power_of_two(size)
-        home = next(
-            (self._free[n] for n in sorted(self._free) if n >= length and self._free[n]), None
-        )
-        if home is None:
-            if self._total + length > _MOST_LENT:
-                self.release_free_blocks()
-            if self._total + length > _MOST_LENT:
-                return np.empty(size, np.uint8)
-            home = self._free[length]
-            home.append(self._device.allocate_pinned(length))
-            self._total += length
-        return np.asarray(_Loan(home, size))
+        length = roomier = power_of_two(size)
+        while roomier <= _MOST_SPARE * length:
+            if self._free[roomier]:
+                return np.asarray(_Loan(self._free[roomier], size))
+            roomier *= 2
+        wanted = max(length, _LEAST_PINNED)
+        if self._total() + wanted > _MOST_LENT:
+            self.release_free_blocks()
+        if self._total() + wanted > _MOST_LENT:
+            return np.empty(size, np.uint8)
+        piece = self._device.allocate_pinned(wanted)
+        self._pieces.append(weakref.ref(piece))
+        self._free[length] += np.split(piece, wanted // length)
+        return np.asarray(_Loan(self._free[length], size))
 
     def release_free_blocks(self) -> None:
         for blocks in self._free.values():
-            while blocks:
-                self._total -= blocks.pop().size
+            blocks.clear()
+
+    def _total(self) -> int:
+        self._pieces = [piece for piece in self._pieces if piece() is not None]
+        return sum(getattr(piece(), "size", 0) for piece in self._pieces)
 
 
 class _Loan:

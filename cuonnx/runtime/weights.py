@@ -9,8 +9,9 @@ from cuonnx.ir import primitives as p
 from cuonnx.ir.tensor import Tensor
 from cuonnx.runtime.buckets import Bounds, needs_wide_indices
 from cuonnx.runtime.device import Device, Memory, aligned
-from cuonnx.runtime.launching import Launcher, Place
+from cuonnx.runtime.launching import Launcher
 from cuonnx.runtime.transfers import Transfers
+from cuonnx.runtime.ways import Place
 
 
 class Weights:

@@ -49,38 +49,49 @@ def on_four_processors(source):
     return session
 
 
+def names(session):
+    return [code.name for code in latest_codes(session)]
+
+
+def check_every_way(source, feeds, tolerance, monkeypatch):
+    """Gives the sources of our kernel for many rows."""
+    (expected,) = open_session(source, "numpy").run(None, feeds)
+    session, ours = on_four_processors(source), set()
+    for _ in each_rival(session, feeds, monkeypatch):
+        assert_close(session.run(None, feeds)[0], expected, tolerance)
+        ours.update(code for code in latest_codes(session) if code.name == "many_rows")
+    return sorted(code.source(wide=False) for code in ours)
+
+
 @pytest.mark.parametrize(
     ("epilogue", "kind"),
-    [
-        ("none", "bfloat16"),
-        ("gelu", "float16"),
-        ("gate", "float16"),
-        ("residual", "float"),
-    ],
+    [("none", "bfloat16"), ("gelu", "float16"), ("gate", "float16"), ("residual", "float")],
 )
-@pytest.mark.parametrize(("rows", "name"), [(70, "few_rows"), (601, "many_rows")])
-def test_every_way_with_ragged_edges(epilogue, kind, rows, name, monkeypatch):
+def test_every_way_with_ragged_edges(epilogue, kind, monkeypatch):
     dtype, tolerance = FLOAT_TYPES[kind]
-    inner, columns = 336 // dtype.itemsize, 416 if name == "many_rows" else 104
-    source, feeds = (
-        model(EPILOGUES[epilogue], kind, inner, columns),
-        feeds_of(kind, rows, inner, columns),
-    )
-    feeds["x"][rows // 2, 3] = np.nan
-    session, (expected,) = (
-        on_four_processors(source),
-        open_session(source, "numpy").run(None, feeds),
-    )
-    alone = set()
-    for _ in each_rival(session, feeds, monkeypatch):
-        assert_close(session.run(None, feeds)[0], expected, max(tolerance, 4e-3))
-        alone.update(
-            codes if len(codes := latest_codes(session)) == 1 and codes[0].name == name else ()
-        )
-    assert launches(session) == ["Linear"]
-    assert alone
-    cubins = nvrtc.compile_all([code.source(wide=False) for code in alone][:1], 90)
-    assert cubins[0].startswith(b"\x7fELF")
+    sizes = 336 // dtype.itemsize, 416
+    source, feeds = model(EPILOGUES[epilogue], kind, *sizes), feeds_of(kind, 601, *sizes)
+    feeds["x"][300, 3] = np.nan
+    sources = check_every_way(source, feeds, max(tolerance, 4e-3), monkeypatch)
+    assert len(sources) == 4
+    assert nvrtc.compile_all(sources[-1:], 90)[0].startswith(b"\x7fELF")
+
+
+def test_a_convolution_of_one_tap_has_those_ways_too(monkeypatch):
+    nodes = "r = Relu(x) c = Conv(r, w, b) s = Sigmoid(c) m = Mul(c, s) y = GlobalMaxPool(m)"
+    weights = {"w": normal((96, 24, 1, 1), "f2", 1, 0.2), "b": normal(96, "f2", 2)}
+    source = parse(f"g (float16[N,24,H,W] x) => (float16[] y) {{ {nodes} }}", **weights)
+    assert len(check_every_way(source, {"x": normal((3, 24, 9, 11), "f2")}, 4e-3, monkeypatch)) == 4
+
+
+def test_untuned_only_many_rows_take_their_epilogue_along_and_no_size_compiles_anything():
+    source = model(EPILOGUES["gelu"], "float16", 64, 128)
+    session, reference = on_four_processors(source), open_session(source, "numpy")
+    for rows, expected in [(9, ["few_rows", "pointwise"]), (300, ["many_rows"])]:
+        feeds = feeds_of("float16", rows, 64, 128)
+        assert_close(session.run(None, feeds)[0], reference.run(None, feeds)[0], 4e-3)
+        assert names(session) == expected
+        session._runner.engine.device.load = None
 
 
 @pytest.mark.parametrize("rows", [41, 290])

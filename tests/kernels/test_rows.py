@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cuonnx.kernels import source
-from cuonnx.runtime import launching
+from cuonnx.runtime import ways
 from tests.support import FLOAT_TYPES, assert_close, each_rival, latest_codes, normal, open_session
 
 LENGTHS = [1, 2, 7, 8, 24, 49, 130, 512, 1025, 2304, 9001, 16384, 16392, 50257]
@@ -99,7 +99,7 @@ def test_a_nan_anywhere_is_the_greatest(length):
 def test_every_rival_agrees_and_serves_only_the_length_it_knows(
     declared, shapes, axis, monkeypatch
 ):
-    monkeypatch.setattr(launching, "LEAST_TUNED", 0)
+    monkeypatch.setattr(ways, "LEAST_TUNED", 0)
     session, sources = softmax_session("float16", declared, axis), set()
     for shape in shapes:
         for _ in each_rival(session, {"x": normal(shape, "f2")}, monkeypatch):
@@ -108,3 +108,28 @@ def test_every_rival_agrees_and_serves_only_the_length_it_knows(
             for other in shapes:
                 check_softmax(session, "float16", other, axis)
     assert len(sources) > 2 * len(shapes)
+
+
+@pytest.mark.parametrize("kind", ["float16", "float"])
+def test_rows_that_begin_anywhere_with_operands_that_lie_otherwise(kind):
+    dtype, tolerance = FLOAT_TYPES[kind]
+    session = open_session(f"""g ({kind}[N,H,W] x, {kind}[W] w, {kind}[N,1,1] s)
+        => ({kind}[] most, {kind}[] y) <int64[2] axes = {{1, 2}}> {{
+        a = Add(x, w)  b = Mul(a, s)  most = ReduceMax(b, axes)  y = Sub(b, most)
+    }}""")
+    for shape in [(9, 2, 3), (9, 3, 347), (9, 129, 131), (2, 1, 17000)]:
+        x, w, s = (normal(n, dtype, 1) for n in (shape, shape[2], (shape[0], 1, 1)))
+        most, y = session.run(None, {"x": x, "w": w, "s": s})
+        b = (x.astype("f8") + w) * s
+        assert_close(most, b.max((1, 2), keepdims=True), tolerance)
+        assert_close(y, b - b.max((1, 2), keepdims=True), 4 * tolerance)
+    assert "leaving_out" in latest_codes(session)[0].text
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("int8", "i1"), ("int64", "i8")])
+def test_a_sum_of_any_length_counts_each_element_once(kind, dtype):
+    model = f"g ({kind}[N,L] x) => ({kind}[] y) <int64[1] a = {{1}}> {{ y = ReduceSum(x, a) }}"
+    session = open_session(model)
+    for length in (*range(2, 26), 77):
+        x = normal((9, length), "i1", length, 3).astype(dtype)
+        assert_close(session.run(None, {"x": x})[0], x.sum(1, dtype, keepdims=True), 0)

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from cuonnx.runtime import launching
+from cuonnx.runtime import ways
 from tests.support import assert_close, each_rival, latest_codes, normal, open_session
 
 
@@ -63,7 +63,7 @@ def test_a_transpose_of_gathered_rows():
     [("A,B,C", [0, 2, 1]), ("A,300,72", [0, 2, 1]), ("A,B,C", [1, 0, 2]), ("A,B,C", [0, 1, 2])],
 )
 def test_every_rival_agrees_and_serves_only_the_sizes_it_knows(declared, order, monkeypatch):
-    monkeypatch.setattr(launching, "LEAST_TUNED", 0)
+    monkeypatch.setattr(ways, "LEAST_TUNED", 0)
     nodes = f"t = Transpose<perm={order}>(x) y = Neg(t)"
     session = open_session(f"g (float16[{declared}] x) => (float16[] y) {{ {nodes} }}")
     shapes, sources = [(2, 300, 72), (3, 300, 72 - ("C" in declared))], set()

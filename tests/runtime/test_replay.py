@@ -139,6 +139,7 @@ def test_large_transfers_go_in_pieces_and_each_output_stays_the_callers(monkeypa
         ("_LEAST_STAGING", 1024),
         ("_MOST_STAGING", 8192),
         ("_LEAST_LENT", 512),
+        ("_LEAST_PINNED", 1 << 14),
         ("_MOST_LENT", 1 << 17),
     ]:
         monkeypatch.setattr(transfers, name, size)
@@ -164,3 +165,17 @@ def test_a_pinned_block_is_used_again_only_after_its_last_view_is_gone():
     assert_close(view, -x[5:], 0)
     del view
     assert session.run(None, {"x": x})[0].ctypes.data == address != second.ctypes.data
+
+
+def test_small_outputs_share_a_pinned_piece_which_counts_while_any_of_them_lives(monkeypatch):
+    monkeypatch.setattr(transfers, "_MOST_LENT", 2 * transfers._LEAST_PINNED)
+    session, x = open_session(NEGATE), normal(transfers._LEAST_PINNED // 16)
+    session.run(None, {"x": x[:9]})
+    device = session._runner.engine.device
+    with mock.patch.object(device, "allocate_pinned", wraps=device.allocate_pinned) as pin:
+        kept = [session.run(None, {"x": x + n})[0] for n in range(8)][::4]
+        (large,) = session.run(None, {"x": np.tile(x, 2)})
+    assert [call.args for call in pin.call_args_list].count((transfers._LEAST_PINNED,)) <= 3
+    assert large.base.base is None  # ordinary memory
+    for n, y in enumerate(kept):
+        assert_close(y, -(x + 4 * n), 0)

@@ -1,0 +1,71 @@
+"""How the threads of a kernel with reductions share out its rows: a team to each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cuonnx.ir.expr import Dim
+from cuonnx.kernels.source import Capacity, Geometry, block_size, power_of_two
+
+WARP = 32
+LARGEST_BLOCK = 1024
+LARGEST_CLUSTER = 8
+FEWEST_HELD = 8  # elements; with fewer for each thread, memory would not be kept busy
+IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free or too long
+NARROWEST = 8  # threads; fewer would each store to a sector of memory that they cannot fill
+_LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
+_HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
+_NEIGHBOURS = 32  # rows of a block, if its teams lie along y
+
+
+class Team(NamedTuple):
+    threads: int  # in one block
+    blocks: int = 1
+
+
+@dataclass(frozen=True)
+class Teams:
+    count: Dim
+    length: Dim  # of a row
+    axis: Literal["x", "y"]  # of a block, along which a team lies
+    fixed: Team | None  # if it is the same in every call
+    share: int  # or else, the elements to give each thread
+
+    @property
+    def blocks(self) -> int:
+        """Of one team."""
+        return self.fixed.blocks if self.fixed else 1
+
+    def geometry(self, capacity: Capacity) -> Geometry:
+        count = capacity(self.count)
+        threads = self.fixed.threads if self.fixed else self._free_threads(capacity(self.length))
+        teams = block_size(count * threads) // threads
+        if self.axis == "y":
+            teams = max(_NEIGHBOURS, teams)
+            return Geometry(-(-count // teams), teams, threads)
+        teams = 1 if threads > WARP else teams
+        return Geometry(-(-count // teams) * self.blocks, threads, teams, self.blocks)
+
+    def _free_threads(self, length: int) -> int:
+        fewest = FEWEST_HELD if length <= NARROWEST * FEWEST_HELD else IN_FLIGHT
+        return _threads(length, fewest, self.share, self.axis)
+
+
+def holding_team(length: int, axis: str, held: int, most_blocks: int) -> Team | None:
+    """One that keeps a row in its registers, at most `held` elements to a thread."""
+    blocks = 1
+    if axis == "x" and length > held * _LONE_BLOCK:
+        blocks = min(-(-length // (held * _HOLDING_BLOCK)), most_blocks)
+    threads = _threads(-(-length // blocks), FEWEST_HELD, held, axis)
+    return Team(threads, blocks) if 0 < length <= held * threads * blocks else None
+
+
+def _threads(length: int, fewest: int, most: int, axis: str) -> int:
+    """Each gets `most` elements. But a warp needs no barrier, so along x it thins to `fewest`."""
+    least = -(-length // most)
+    if axis == "y":
+        return min(power_of_two(least), LARGEST_BLOCK // _NEIGHBOURS)
+    if least <= WARP:
+        return min(power_of_two(max(least, length // fewest)), WARP)
+    return min(-(-least // WARP) * WARP, LARGEST_BLOCK)
