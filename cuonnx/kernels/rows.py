@@ -28,6 +28,7 @@ from cuonnx.kernels.teams import FEWEST_HELD, IN_FLIGHT, Teams
 
 HELD = (32, 16, 64, 0)  # elements of a row that a thread keeps in registers; the first is the usual
 _LONGEST_IN_HALVES = 1024  # Past this, to hold a free length is slower than to read it again.
+_ANY = 2**30
 
 
 @dataclass(frozen=True)
@@ -52,30 +53,25 @@ def generate(fusion: Fusion, target: Target, widest: int, held: int, scope: Scop
     team = None
     if held and isinstance(length, int):
         team = teams.holding_team(length, axis, held, blocks)
-    count, share = product(extents(fusion.rows)), IN_FLIGHT if rereads else HELD[0]
-    rows, runs = _Rows(fusion, scope, Teams(count, length, axis, team, share)), length // lanes
+    realigns = lanes < widest and _lies_densely(fusion)
+    longest = 0 if not rereads else _LONGEST_IN_HALVES if realigns and widest == 8 else _ANY
+    count, runs = product(extents(fusion.rows)), length // lanes
+    rows = _Rows(fusion, scope, Teams(count, length, axis, team, longest))
 
     def holding(chunks: int) -> list[str]:
         return _passes(rows, [_Stretch(rows, runs, lanes, chunks, holds=True)])
 
     if team:
         work = holding(-(-int(runs) // math.prod(team)))
-    elif lanes < widest and _lies_densely(fusion):
+    elif realigns:
         work = _around_aligned_runs(rows, widest)
     else:
         work = _passes(rows, [_Stretch(rows, runs, lanes, max(2, IN_FLIGHT // lanes))])
     if rereads and not isinstance(length, int):
-        spelled, head = scope.index(length), "if"
-        options = [(IN_FLIGHT, f"{spelled} <= {IN_FLIGHT} * team")]
-        if axis == "x" and lanes < widest:
-            if widest == 8 and _lies_densely(fusion):
-                options = [(IN_FLIGHT, f"{options[0][1]} && {spelled} <= {_LONGEST_IN_HALVES}")]
-            options.insert(0, (FEWEST_HELD, f"{spelled} <= {FEWEST_HELD} * team"))
-        choices = []
-        for elements, fits in options:
-            choices += block(f"{head} (0 < {spelled} && {fits})", holding(elements // lanes))
-            head = "else if"
-        work = [*choices, *block("else", work)]
+        spelled, has_narrow_teams = scope.index(length), axis == "x" and lanes < widest
+        for each in (IN_FLIGHT, FEWEST_HELD)[: 1 + has_narrow_teams]:
+            fits = f"if (0 < {spelled} && {spelled} <= lesser_of({each} * team, {longest}))"
+            work = [*block(fits, holding(each // lanes)), *block("else", work)]
 
     most = math.prod(rows.teams.geometry(lambda _: sys.maxsize)[1:3]) if team else None
     header, shared = "fused.cuh", 0
@@ -114,7 +110,7 @@ def _around_aligned_runs(rows: _Rows, lanes: int) -> list[str]:
     rows.scope.variables.update((name, name) for name in ("row", "skipped", "whole"))
     start, skipped, whole = rows.row * length, expr.of(Symbol("skipped")), expr.of(Symbol("whole"))
     before = skipped * lanes - start
-    middle = _Stretch(rows, whole, lanes, max(2, IN_FLIGHT // lanes), offset=before)
+    middle = _Stretch(rows, whole, lanes, 4, offset=before)
     ends = _Stretch(rows, length - whole * lanes, 1, 2, gap=(before, whole * lanes))
     return [
         f"const Index skipped = quotient({spell(start + lanes - 1)}, {lanes});",

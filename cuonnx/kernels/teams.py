@@ -13,6 +13,7 @@ LARGEST_BLOCK = 1024
 LARGEST_CLUSTER = 8
 FEWEST_HELD = 8  # elements; with fewer for each thread, memory would not be kept busy
 IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free or too long
+STREAMED = 32
 NARROWEST = 8  # threads; fewer would each store to a sector of memory that they cannot fill
 _LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
 _HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
@@ -30,7 +31,7 @@ class Teams:
     length: Dim  # of a row
     axis: Literal["x", "y"]  # of a block, along which a team lies
     fixed: Team | None  # if it is the same in every call
-    share: int  # or else, the elements to give each thread
+    longest_held: int  # or else, the length past which each thread gets `STREAMED` elements
 
     @property
     def blocks(self) -> int:
@@ -49,7 +50,8 @@ class Teams:
 
     def _free_threads(self, length: int) -> int:
         fewest = FEWEST_HELD if length <= NARROWEST * FEWEST_HELD else IN_FLIGHT
-        return _threads(length, fewest, self.share, self.axis)
+        most = IN_FLIGHT if length <= self.longest_held else STREAMED
+        return _threads(length, fewest, most, self.axis)
 
 
 def holding_team(length: int, axis: str, held: int, most_blocks: int) -> Team | None:
