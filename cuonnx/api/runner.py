@@ -17,9 +17,11 @@ from cuonnx.errors import InvalidArgument
 from cuonnx.frontend.model import Graph
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.values import Value
-from cuonnx.runtime.call import Observer, Request
-from cuonnx.runtime.engine import MOST_FORMS, Engine, Settings
+from cuonnx.runtime.call import Observer, Request, Ticket
+from cuonnx.runtime.engine import Engine, Settings
 from cuonnx.runtime.executor import Executor
+
+_MOST_FORMS = 1024
 
 
 class Runner:
@@ -64,10 +66,13 @@ class Runner:
         observer: Observer | None = None,
     ) -> list[Value]:
         """Unless told, it leaves the outputs on the GPU if it is given an array there."""
-        trace, form = self.trace if traced else None, None
+        trace, form, known = self.trace if traced else None, None, None
         if options is None and override is None and not (warm_up or trace or observer):
-            form = _form(names, given, outputs_on_host)
-            if known := self._checked.get(form):
+            try:
+                known = self._checked.get(form := _form(names, given, outputs_on_host))
+            except (AttributeError, TypeError):  # The checks will take a closer look.
+                form = None
+            if known:
                 order, outputs, request = known
                 return self.executor.run({name: given[name] for name in order}, outputs, request)
         if options is not None and not isinstance(options, RunOptions):
@@ -82,10 +87,11 @@ class Runner:
             outputs_on_host = not on_gpu or OrtValue in map(type, given.values())
         lap, start = (trace.lap, trace.now()) if trace else (None, 0)
         on_gpu = on_gpu or not outputs_on_host
-        request = Request(on_gpu, outputs_on_host, warm_up, options, lap, observer, form)
+        ticket = Ticket() if form else None
+        request = Request(on_gpu, outputs_on_host, warm_up, options, lap, observer, ticket)
         results = self.executor.run(feeds, outputs := self.outputs(names), request)
         if form:
-            if len(self._checked) >= MOST_FORMS:
+            if len(self._checked) >= _MOST_FORMS:
                 self._checked.clear()
             self._checked[form] = [*feeds], outputs, request
         if trace:
@@ -118,15 +124,11 @@ class Runner:
 
 
 def _form(names: Any, given: Any, outputs_on_host: bool | None) -> Hashable:
-    """All that checks and Programs see of a call. It is None for anything but a dict of arrays."""
+    """All that checks and Programs see of a call. Anything but a dict of arrays fails here."""
     if names is not None and not isinstance(names, list | tuple):
         return None
-    try:
-        feeds = [(name, type(x), x.dtype, x.shape) for name, x in given.items()]
-        form: tuple[Any, ...] = (type(given), *(names or ()), outputs_on_host, *feeds)
-        hash(form)
-    except (AttributeError, TypeError):
-        return None
+    feeds = [(name, type(x), x.dtype, x.shape) for name, x in given.items()]
+    form: tuple[Any, ...] = (type(given), *(names or ()), outputs_on_host, *feeds)
     return form
 
 

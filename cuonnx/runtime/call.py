@@ -75,6 +75,10 @@ class Work(NamedTuple):
     to_host: Container[int]
 
 
+class Ticket:
+    """Is shared by calls that differ only in their elements, and use no options."""
+
+
 class Request(NamedTuple):
     """What a caller asks for besides the outputs."""
 
@@ -84,11 +88,11 @@ class Request(NamedTuple):
     switch: Switch | None = None
     lap: Lap | None = None
     observer: Observer | None = None
-    form: Hashable = None  # shared by calls that differ only in their elements, and use no options
+    ticket: Ticket | None = None
 
 
 class Repeat(NamedTuple):
-    """All that a call has come to, if that was one compiled stage. It holds for the same form."""
+    """All that a call has come to, if that was one compiled stage. It holds for the same Ticket."""
 
     stage: CompiledStage
     sizes: tuple[int, ...]

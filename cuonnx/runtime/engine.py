@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import logging
 import secrets
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -25,12 +26,11 @@ from cuonnx.ir.evaluator import Constants
 from cuonnx.ir.program import ENTROPY, Bits, Place, Segment
 from cuonnx.ir.tensor import Tensor
 from cuonnx.ir.values import Stored, Value
-from cuonnx.runtime.call import Branch, Call, Part, Repeat, Request, Tree, as_sizes
+from cuonnx.runtime.call import Branch, Call, Part, Repeat, Request, Ticket, Tree, as_sizes
 from cuonnx.runtime.compiled import CompiledStage, Gpu
 from cuonnx.runtime.device import Device
 from cuonnx.runtime.evaluated import EvaluatedStage
 
-MOST_FORMS = 1024
 _MOST_BRANCHES = 64  # from one point of a Program; the oldest is dropped
 _MOST_DROPPED = 256  # The constants of a dropped branch stay, until all is forgotten.
 _MOST_ANSWERS = 256
@@ -58,7 +58,7 @@ class Engine:
         self._model, self._settings = Body(graph), settings
         self._best = Tier.NUMPY if not device else Tier.COMPILED if settings.compiles else Tier.CUPY
         self._constants: dict[Tier, Constants] = {}
-        self._repeats: dict[Hashable, Repeat] = {}  # by form
+        self._repeats: WeakKeyDictionary[Ticket, Repeat] = WeakKeyDictionary()
         seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
         self._entropy = zip(itertools.repeat(seed), itertools.count())
 
@@ -66,15 +66,13 @@ class Engine:
         self, feeds: Mapping[str, Value], outputs: tuple[str, ...], request: Request
     ) -> list[Value]:
         """The device must be active, and may still be at work afterwards."""
-        if repeat := self._repeats.get(request.form):
+        if request.ticket and (repeat := self._repeats.get(request.ticket)):
             return repeat.run(feeds, request.outputs_on_host)
         if self._dropped > _MOST_DROPPED:
             self.forget()
         places = self.follow(self._model, self.programs, call := Call(request), feeds, outputs)
-        if request.form and (repeat := call.as_repeat(places)):
-            if len(self._repeats) >= MOST_FORMS:
-                self._repeats.clear()
-            self._repeats[request.form] = repeat
+        if request.ticket and (repeat := call.as_repeat(places)):
+            self._repeats[request.ticket] = repeat
         return self._delivered(call, places)
 
     def forget(self) -> None:

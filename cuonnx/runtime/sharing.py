@@ -25,14 +25,14 @@ class Sharing:
 
     def key(self, fine: Key, fits: Callable[[Bounds], bool]) -> Key:
         """The bucket for this call. A coarse one must never make the arena grow."""
-        coarse = self._rounding.coarse(fine)
         if fine not in self._patience:
             if len(self._patience) >= _MOST_KEYS:
                 self.forget()
-            tight, roomy = (self._rounding.bounds(key, None) for key in (fine, coarse))
+            keys = fine, self._rounding.coarse(fine)
+            tight, roomy = (self._rounding.bounds(key, None) for key in keys)
             self._patience[fine] = self._calls_to_pay_off(tight, roomy) if fits(roomy) else 0
         self._patience[fine] -= 1
-        return coarse if self._patience[fine] > 0 else fine
+        return self._rounding.coarse(fine) if self._patience[fine] > 0 else fine
 
     def forget(self) -> None:
         self._patience.clear()

@@ -1,4 +1,4 @@
-"""Copies between the host and the GPU, always through pinned memory."""
+"""Copies between the host and the GPU."""
 
 from __future__ import annotations
 
@@ -6,19 +6,17 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 
 import numpy as np
 
 from cuonnx.ir.dtypes import Array, DType
 from cuonnx.kernels.source import power_of_two
+from cuonnx.runtime import crew
 from cuonnx.runtime.batch import Batch
-from cuonnx.runtime.device import Device, aligned
+from cuonnx.runtime.device import ALIGNMENT, Device, aligned
 
-_THREADS = 4
-_CHUNK = 1 << 20  # the least that is worth waking a thread for
-_MOST_CHUNK = 4 << 20  # what one thread copies before the GPU can start on it
+_LEAST_SHARED = 4 << 20  # bytes of an upload that is worth waking threads for
+_OWN_SHARE = 0.28  # of such an upload, for the thread that needs no waking
 _LEAST_STAGING = 1 << 20
 _MOST_STAGING = 32 << 20
 _LEAST_LENT = 1 << 16  # a smaller output is cheaper to copy than to find a block for
@@ -38,10 +36,10 @@ class Transfers:
         self._begin()
 
     def _begin(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="cuonnx")
         self._staging = np.empty(0, np.uint8)
         self._start = self._used = 0
         self._arrivals: list[tuple[Array, Array]] = []
+        self._sources: list[Array] = []  # that the driver may still be reading
 
     def upload_all(self, uploads: Iterable[tuple[int, Array]]) -> None:
         """Like `upload`, but only for what kernels read after they have waited for the last."""
@@ -60,17 +58,20 @@ class Transfers:
         self.flush()
 
     def upload(self, address: int, array: Array) -> None:
-        """`array` is on the host or the GPU. One on the host may change once this returns."""
+        """`array` is on the host or the GPU. It must keep its values until `finish`."""
         device = self._device
         if device.owns(array):
             dense = array if array.flags.c_contiguous else array.copy(order="C")
             device.copy(address, device.address(dense), dense.nbytes)
-        elif array.nbytes <= _CHUNK:
+        elif array.nbytes <= _MOST_BATCHED:
             device.copy(address, self._staged(array), array.nbytes)
+        elif array.nbytes < _LEAST_SHARED:  # The driver overlaps its own staging with the copy.
+            self._sources.append(dense := np.ascontiguousarray(array))
+            device.copy(address, dense.ctypes.data, dense.nbytes)
         else:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             for done in range(0, data.size, _MOST_STAGING):
-                self._upload_in_chunks(address + done, data[done : done + _MOST_STAGING])
+                self._upload_in_parts(address + done, data[done : done + _MOST_STAGING])
 
     def download(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """An array that belongs to the caller."""
@@ -97,7 +98,7 @@ class Transfers:
     def finish(self) -> None:
         self._batch.launch()
         self._device.synchronize()
-        arrivals, self._arrivals, self._used = self._arrivals, [], 0
+        arrivals, self._arrivals, self._sources, self._used = self._arrivals, [], [], 0
         for result, staged in arrivals:
             result[...] = staged
 
@@ -106,29 +107,24 @@ class Transfers:
         self._batch.discard()
         self._device.synchronize()
         self._pool.release_free_blocks()
-        # Threads may still be filling the old staging memory.
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._begin()
+        self._begin()  # Threads may still be filling the old staging memory.
 
     def _staged(self, array: Array) -> int:
         at = self._stage(array.nbytes)
         np.ndarray(array.shape, array.dtype, self._staging, at)[...] = array
         return self._start + at
 
-    def _upload_in_chunks(self, address: int, data: Array) -> None:
-        at = self._stage(data.size)
-        staged = self._staging[at : at + data.size]
-        chunk = min(max(-(-data.size // _THREADS), _CHUNK), _MOST_CHUNK)
-
-        def fill(start: int) -> int:
-            staged[start : start + chunk] = data[start : start + chunk]
-            return start
-
-        later = self._threads.map(fill, range(chunk, data.size, chunk))
-        for start in chain([fill(0)], later):
-            self._device.copy(
-                address + start, self._start + at + start, min(chunk, data.size - start)
-            )
+    def _upload_in_parts(self, address: int, data: Array) -> None:
+        """The driver takes the first part as it is, while other threads stage the rest."""
+        own = int(data.size * _OWN_SHARE) // ALIGNMENT * ALIGNMENT
+        rest, at = data[own:], self._stage(data.size - own)
+        staged, step = self._staging[at : at + rest.size], -(-rest.size // crew.THREADS)
+        starts = range(0, rest.size, step)
+        wait = crew.start_copies([(staged[n : n + step], rest[n : n + step]) for n in starts])
+        self._sources.append(data)
+        self._device.copy(address, data.ctypes.data, own)
+        wait()
+        self._device.copy(address + own, self._start + at, rest.size)
 
     def _stage(self, size: int) -> int:
         """The offset of `size` free bytes of staging memory."""

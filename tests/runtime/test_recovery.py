@@ -137,7 +137,7 @@ def interrupted(work, moment):
     ids=["compiling", "capturing", "replaying", "failing", "growing"],
 )
 def test_ctrl_c_at_any_moment_leaves_the_session_right(before, lengths, bad, stride, monkeypatch):
-    monkeypatch.setattr(transfers, "_CHUNK", 512)
+    monkeypatch.setattr(transfers, "_LEAST_SHARED", 512)
     monkeypatch.setattr(transfers, "_MOST_BATCHED", 512)
     monkeypatch.setattr(arena, "_LEAST_REGROWN", 0)
     feeds = {"i": np.full((1, lengths), bad)}

@@ -134,7 +134,7 @@ def test_programs_share_their_weights():
 
 def test_large_transfers_go_in_pieces_and_each_output_stays_the_callers(monkeypatch):
     for name, size in [
-        ("_CHUNK", 1000),
+        ("_LEAST_SHARED", 4000),
         ("_MOST_BATCHED", 1000),
         ("_LEAST_STAGING", 1024),
         ("_MOST_STAGING", 8192),
@@ -146,7 +146,7 @@ def test_large_transfers_go_in_pieces_and_each_output_stays_the_callers(monkeypa
     session = open_session(NEGATE)
     feeds = [
         normal(2 * length, seed=length)[::2]
-        for length in (100, 5000, 7001, 200, *range(6000, 6009))
+        for length in (100, 700, 5000, 7001, 200, *range(6000, 6009))
     ]
     results = [session.run(None, {"x": x})[0] for x in feeds]
     del session
