@@ -72,7 +72,7 @@ def _inputs(case: Case) -> str:
 
 
 def share(cases: list[tuple[int, str, bool]]):
-    """Bytes a second for each. It counts the inputs and the output once."""
+    """Bytes a second for each, before tuning and after. It counts inputs and output once."""
     import cupy
 
     cuonnx = engines.library("cuonnx")
@@ -96,10 +96,15 @@ def share(cases: list[tuple[int, str, bool]]):
     yield
     rates = {}
     for (n, dtype, free), (session, moved, error) in sessions.items():
+        feeds, (stage,) = feeds_of(CASES[n], dtype), engines.stages(session)
         with session:
-            session.warmup(feeds_of(CASES[n], dtype))
-            seconds = _seconds(engines.stages(session)[0].latest_bucket.replay)
-        rates[n, dtype, free] = moved / seconds if error < KINDS[dtype][1] else "wrong"
+            for _ in range(2):  # The second call captures.
+                session.run(None, feeds)
+            untuned = _seconds(stage.latest_bucket.replay)
+            session.warmup(feeds)
+            error = max(error, _error(CASES[n], dtype, feeds, *session.run(None, feeds)))
+            both = [moved / untuned, moved / _seconds(stage.latest_bucket.replay)]
+        rates[n, dtype, free] = both if error < KINDS[dtype][1] else "wrong"
     return rates
 
 
@@ -132,6 +137,11 @@ def copy_rate():
     return {"copy": 2 * source.nbytes / _seconds(lambda _: cupy.copyto(target, source))}
 
 
+def _shares(untuned: float, tuned: float, copy: float) -> str:
+    """The first is only shown where it is clearly less."""
+    return f"{tuned / copy:.0%}" + f" ({untuned / copy:.0%})" * (untuned < 0.95 * tuned)
+
+
 def main() -> None:
     columns = [(dtype, free) for dtype in KINDS for free in (False, True)]
     cases = [(n, *column) for column in columns for n in range(len(CASES))]
@@ -142,7 +152,7 @@ def main() -> None:
     rows = []
     for n, case in enumerate(CASES):
         found = [rates.get((n, *column), "failed") for column in columns]
-        shares = [r if isinstance(r, str) else f"{r / rates['copy']:.0%}" for r in found]
+        shares = [r if isinstance(r, str) else _shares(*r, rates["copy"]) for r in found]
         rows.append([case.title, " x ".join(map(str, case.shape)), *shares])
     print(f"\nOn one {jobs.card()}, which copies {rates['copy'] / 1e12:.2f} TB/s\n")
     print(report.table("Work|Shape|fp16|fp16, free|fp32|fp32, free", rows))

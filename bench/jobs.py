@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import time
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -183,17 +182,23 @@ def decoding(engine: str, name: str, folder: Path):
 
     _warm_disk_cache(engine, path, [feeds(prompt, 0), feeds(prompt[:1], len(prompt))])
     yield
+    start = time.perf_counter()
     session = engines.open_session(imported, path)
+    opening = time.perf_counter() - start
     decoder = engines.cuonnx_decoder if engine == "cuonnx" else engines.onnxruntime_decoder
     step, cache = decoder(session, decoders.blank_cache(reference))
     times = []
     for _ in range(3):
-        steps = islice(decoders.greedy(step, cache, prompt), decoders.STEPS)
-        tokens, logits = zip(*_timed(times, list, steps), strict=True)
+        steps = decoders.greedy(step, cache, prompt)
+        tokens, logits = zip(
+            *(_timed(times, next, steps) for _ in range(decoders.STEPS)), strict=True
+        )
     (expected,) = reference.run(["logits"], feeds([*prompt, *tokens[:-1]], 0))
-    second, third = (1e3 * seconds / decoders.STEPS for seconds in times[1:])
+    first, second, third = np.reshape(times, (3, -1))
     error = _error(np.array(logits), expected[0, -decoders.STEPS :])
-    return {"first s": times[0], "second ms": second, "third ms": third} | _verdict(error, session)
+    figures = {"first call s": first[0], "rest s": first[1:].sum(), "opening s": opening}
+    figures |= {"second ms": 1e3 * second.mean(), "third ms": 1e3 * third.mean()}
+    return figures | _verdict(error, session)
 
 
 def agreement(folder: Path):

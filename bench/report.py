@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from bench import decoders, vision
@@ -12,6 +13,13 @@ from bench.jobs import BATCHES, STREAMS
 from bench.models import FIXED, NAMES, STARTED, Variant
 
 _TROUBLES = ("missing", "failed", "wrong")
+_DECODING = {
+    "opening the file, s": "opening s",
+    "the first call, s": "first call s",
+    "the rest of the first generation, s": "rest s",
+    "the second generation, ms a token": "second ms",
+    "the third generation, ms a token": "third ms",
+}
 
 
 class Times(NamedTuple):
@@ -60,6 +68,16 @@ def fixed_times(results: dict, variant: Variant, batch: int) -> Times:
     return Times(*ours_and_theirs, figure(jobs.get(f"torch {variant} {batch}", {}), "ms"))
 
 
+def mean_gains(results: dict, batch: int) -> list[str]:
+    """The geometric means over the models: through `run`, and on the GPU."""
+    rows = [fixed_times(results, variant, batch) for variant in FIXED]
+    means = []
+    for pairs in ([(t.their_run, t.run) for t in rows], [(t.best_peer, t.gpu) for t in rows]):
+        complete = not any(isinstance(time, str) for pair in pairs for time in pair)
+        means.append(ratio(*map(geometric_mean, zip(*pairs, strict=True))) if complete else "")
+    return means
+
+
 def tables(results: dict) -> str:
     def at(job: str, *path: object) -> float | str:
         return figure(results["jobs"].get(job, {}), *path)
@@ -71,17 +89,18 @@ def tables(results: dict) -> str:
             run = [times.run, times.their_run, ratio(times.their_run, times.run)]
             gpu = [times.gpu, times.tuned, times.compiled, ratio(times.best_peer, times.gpu)]
             fixed.append([NAMES[variant.model], variant.precision, batch, *run, *gpu])
+    for batch in BATCHES:
+        run, gpu = mean_gains(results, batch)
+        fixed.append(["Geometric mean", "", batch, "", "", run, "", "", "", gpu])
     streams = [
         [name, engine, *(at(f"{engine} {name}", key) for key in ("seconds", "median ms", "p99 ms"))]
         for name, engine in sorted(STREAMS)
     ]
     decoding = []
     for name, title in decoders.NAMES.items():
-        first, second, third = (
-            [at(f"{engine} {name}", key) for engine in ("cuonnx", "onnxruntime")]
-            for key in ("first s", "second ms", "third ms")
-        )
-        decoding.append([title, *second, ratio(*second[::-1]), *third, *first])
+        for label, key in _DECODING.items():
+            ours, theirs = (at(f"{engine} {name}", key) for engine in ("cuonnx", "onnxruntime"))
+            decoding.append([title, label, ours, theirs, ratio(theirs, ours)])
     starts = [
         [f"{NAMES[variant.model]}, {variant.precision}, {variant.exporter}"]
         + [at(f"warm {variant}", "launches")]
@@ -117,11 +136,7 @@ def tables(results: dict) -> str:
         "### Streams of changing shapes",
         table("Stream|Engine|Total s|Median ms|99th percentile ms", streams),
         f"### Decoding\n\nGenerations of {decoders.STEPS} tokens in one session.",
-        table(
-            "Model|Second, ms a token|onnxruntime|Gain|"
-            "Third, ms a token|onnxruntime|First, total s|onnxruntime",
-            decoding,
-        ),
+        table("Model|Part|cuonnx|onnxruntime|Gain", decoding),
         "### Launches, first result and GPU memory",
         table(
             "File|Launches|Cold s|Warm s|onnxruntime s|"

@@ -49,6 +49,12 @@ class Buckets:
         count = len(self._steps)
         return (*map(power_of_two, key[:count]), *key[count:])
 
+    def spare(self, key: Key, other: Key) -> list[float]:
+        """How many times `other` has room for each quantity of `key`; empty if it cannot serve."""
+        count = len(self._steps)
+        factors = [roomy / tight for roomy, tight in zip(other[:count], key, strict=False)]
+        return factors if key[count:] == other[count:] and min(factors, default=0) >= 1 else []
+
     def bounds(self, key: Key, sizes: Key | None) -> Bounds:
         units = dict(zip(self._steps, key, strict=False))
         exact: dict[Dim, int] = dict(zip(self._exact, key[len(units) :], strict=False))

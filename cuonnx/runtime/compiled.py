@@ -118,6 +118,7 @@ class CompiledStage:
         )
         self._slots = [{(x.size, plan.storage[x].itemsize) for x in slot} for slot in plan.slots]
         self._buckets: OrderedDict[tuple[Key, Key | None], Bucket] = OrderedDict()
+        self._buckets_made = 0
         self._favourites = Favourites()
         self._sharing = Sharing(self._rounding, products, len(plan.launches), gpu.device)
         self._generation = gpu.arena.generation
@@ -214,16 +215,18 @@ class CompiledStage:
         if key in self._buckets and self._generation == arena.generation:
             self._buckets.move_to_end(key)
             return self._buckets[key]
-        varies = len(self._buckets) >= _FEW_BUCKETS and self._generation == arena.generation
+        varies = self._buckets_made >= _FEW_BUCKETS and self._generation == arena.generation
         if may_share and varies and self._gpu.tuner.enabled:  # Both change a result's last bits.
-            return self._bucket(self._sharing.key(rounded, self._fits), None, may_share=False)
+            made = (other for other, sizes in self._buckets if sizes is None)
+            return self._bucket(self._sharing.key(rounded, made, self._fits), None, may_share=False)
 
+        self._sharing.reconsider()
+        self._buckets_made += 1
         bounds = self._rounding.bounds(rounded, favourite)
         offsets = self._lay_out(bounds)
         arena.reserve(offsets[-1])
         if self._generation != arena.generation:
             self._buckets.clear()
-            self._sharing.forget()
             self._generation = arena.generation
         if len(self._buckets) >= _MOST_BUCKETS:
             self._buckets.popitem(last=False)

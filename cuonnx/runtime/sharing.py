@@ -1,18 +1,27 @@
-"""Where sizes vary widely, lets a coarse bucket serve them until a fine one would pay."""
+"""Where sizes vary widely, lets a larger bucket serve them until a closer one would pay."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from cuonnx.kernels.matmul import Product
 from cuonnx.runtime.buckets import Bounds, Buckets, Key
 from cuonnx.runtime.device import Device
 
-_MOST_PATIENCE = 64
+_MOST_PATIENCE = 64  # calls
 _MOST_KEYS = 4096
+_MOST_SPARE = 8  # times a quantity: the most room for it that a bucket may have
 _SECONDS_TO_BIND = 60e-6  # for each launch: to bind it, launch it directly, and capture it
 _USUAL_EFFICIENCY = 0.5  # of a product, against the card's peak
 _UNKNOWN_PEAK = 1e14
+
+
+class Loan(NamedTuple):
+    lender: Key
+    goal: Key  # the bucket to make in the end: the coarse one, and then the fine one
+    rent: float  # the share of that bucket's cost that each call wastes
 
 
 class Sharing:
@@ -20,28 +29,41 @@ class Sharing:
         self, rounding: Buckets, products: Sequence[Product], launches: int, device: Device
     ) -> None:
         self._rounding, self._products, self._device = rounding, products, device
-        self._price = _SECONDS_TO_BIND * launches
-        self._patience: dict[Key, int] = {}  # calls for which the coarse bucket will still serve
+        self._price = _SECONDS_TO_BIND * max(launches, 1)
+        self._loans: dict[Key, Loan] = {}  # by fine keys
+        self._paid: dict[Key, float] = defaultdict(float)  # by goals
 
-    def key(self, fine: Key, fits: Callable[[Bounds], bool]) -> Key:
-        """The bucket for this call. A coarse one must never make the arena grow."""
-        if fine not in self._patience:
-            if len(self._patience) >= _MOST_KEYS:
-                self.forget()
-            keys = fine, self._rounding.coarse(fine)
-            tight, roomy = (self._rounding.bounds(key, None) for key in keys)
-            self._patience[fine] = self._calls_to_pay_off(tight, roomy) if fits(roomy) else 0
-        self._patience[fine] -= 1
-        return self._rounding.coarse(fine) if self._patience[fine] > 0 else fine
+    def key(self, fine: Key, made: Iterable[Key], fits: Callable[[Bounds], bool]) -> Key:
+        """The bucket for a call whose own is not `made`. A coarse one must not grow the arena."""
+        if fine not in self._loans:
+            if len(self._loans) + len(self._paid) >= _MOST_KEYS:
+                self._loans.clear()
+                self._paid.clear()
+            self._loans[fine] = self._loan(fine, made, fits)
+        lender, goal, rent = self._loans[fine]
+        self._paid[goal] += rent
+        return lender if self._paid[goal] < 1 else goal
 
-    def forget(self) -> None:
-        self._patience.clear()
+    def reconsider(self) -> None:
+        """The buckets have changed."""
+        self._loans.clear()
 
-    def _calls_to_pay_off(self, tight: Bounds, roomy: Bounds) -> int:
-        """After this many, the spare rows of products have cost as much as a new bucket does."""
+    def _loan(self, fine: Key, made: Iterable[Key], fits: Callable[[Bounds], bool]) -> Loan:
+        rounding, coarse = self._rounding, self._rounding.coarse(fine)
+        spares = {key: spare for key in made if (spare := rounding.spare(fine, key))}
+        goal = coarse if coarse not in spares and fits(rounding.bounds(coarse, None)) else fine
+        lenders = [key for key, spare in spares.items() if max(spare) <= _MOST_SPARE]
+        if not lenders:
+            return Loan(goal, goal, 0)
+        lender = min(lenders, key=lambda key: sum(spares[key]))
+        return Loan(lender, goal, max(self._waste(lender, goal) / self._price, 1 / _MOST_PATIENCE))
+
+    def _waste(self, roomy: Key, tight: Key) -> float:
+        """The seconds that the spare rows of products take."""
         card, target, waste = self._device.card, self._device.target, 0.0
+        both = [self._rounding.bounds(key, None) for key in (roomy, tight)]
         for product in self._products:
-            most, least = (product.operations(b.capacity, b.exact) for b in (roomy, tight))
+            most, least = (product.operations(b.capacity, b.exact) for b in both)
             peak = card.peak(product.dtype, on_tensor_cores=target.is_coarse(product.dtype))
             waste += (most - least) / (_USUAL_EFFICIENCY * (peak or _UNKNOWN_PEAK))
-        return int(min(self._price / waste, _MOST_PATIENCE)) if waste else _MOST_PATIENCE
+        return waste

@@ -45,7 +45,7 @@ def test_a_bucket_is_captured_when_it_returns_and_serves_other_sizes():
 def test_varied_sizes_share_coarse_buckets_until_one_keeps_returning(deterministic):
     options = cuonnx.SessionOptions(use_deterministic_compute=deterministic)
     session = open_session(MODEL, options=options)
-    for length in (4096, 1, 2, 4, 8):
+    for length in (16384, 1, 2, 4, 8):
         check(session, 1, length)
     (stage,) = runners(session)
     before = len(stage._buckets)
@@ -55,6 +55,20 @@ def test_varied_sizes_share_coarse_buckets_until_one_keeps_returning(determinist
     for _ in range(64):
         check(session, 1, 520)
     assert len(stage._buckets) - before == (8 if deterministic else 2)
+
+
+def test_a_larger_bucket_serves_until_a_coarse_one_and_then_a_fine_one_would_pay():
+    session = open_session(MODEL)
+    device = session._runner.engine.device
+    device.card = device.card._replace(hertz=1e9)
+    for length in (2048, 1, 2, 4, 8):
+        check(session, 1, length)
+    (stage,) = runners(session)
+    rows = []
+    for _ in range(128):
+        check(session, 1, 520)
+        rows.append(max(stage.latest_bucket.place.bounds._units.values()))
+    assert [*dict.fromkeys(rows)] == [2048, 1024, 576]
 
 
 def test_a_coarse_bucket_does_not_make_the_arena_grow():
