@@ -67,12 +67,12 @@ class Runner:
     ) -> list[Value]:
         """Unless told, it leaves the outputs on the GPU if it is given an array there."""
         trace, form, known = self.trace if traced else None, None, None
-        if options is None and override is None and not (warm_up or trace or observer):
+        if options is None and override is None and not (trace or observer):
             try:
                 known = self._checked.get(form := _form(names, given, outputs_on_host))
             except (AttributeError, TypeError):  # The checks will take a closer look.
                 form = None
-            if known:
+            if known and not warm_up:
                 order, outputs, request = known
                 return self.executor.run({name: given[name] for name in order}, outputs, request)
         if options is not None and not isinstance(options, RunOptions):
@@ -90,7 +90,7 @@ class Runner:
         ticket = Ticket() if form else None
         request = Request(on_gpu, outputs_on_host, warm_up, options, lap, observer, ticket)
         results = self.executor.run(feeds, outputs := self.outputs(names), request)
-        if form:
+        if form and not warm_up:
             if len(self._checked) >= _MOST_FORMS:
                 self._checked.clear()
             self._checked[form] = [*feeds], outputs, request

@@ -20,6 +20,7 @@ _HEIGHT = 128
 _THREADS = 384
 _SLAB = 128  # bytes of the inner axis in one stage
 _SHARED_BYTES = 225 << 10
+_SHORT_INNER = 1024
 _SET = 64  # bytes of a row of the result that four threads store together
 
 
@@ -65,12 +66,17 @@ class ManyRows:
         """They are known once there is some code."""
         return self._scope.buffers
 
+    @property
+    def is_promising(self) -> bool:
+        """Whether it beats a library before any tuning: the epilogue is a good part of the work."""
+        return bool(self._fusion.anchor) and int(self._x.args[0].shape[1]) <= _SHORT_INNER
+
     def usual(self) -> list[Code]:
         """What a product that is not tuned may need."""
         rows, columns = self._x.shape
         most = rows if isinstance(rows, int) else sys.maxsize
         suits = USUAL.suits(self._x.dtype, most, int(columns), self._target)
-        return [self.code(USUAL)] if suits else []
+        return [self.code(USUAL)] if suits and self.is_promising else []
 
     def code(self, way: Tiling) -> Code:
         if way not in self._codes:

@@ -29,6 +29,7 @@ from cuonnx.kernels.teams import FEWEST_HELD, IN_FLIGHT, Teams
 HELD = (32, 16, 64, 0)  # elements of a row that a thread keeps in registers; the first is the usual
 _LONGEST_IN_HALVES = 1024  # Past this, to hold a free length is slower than to read it again.
 _ANY = 2**30
+_SHORTEST_REALIGNED = 512  # A shorter row is mostly ends and spare runs.
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,16 @@ def generate(fusion: Fusion, target: Target, widest: int, held: int, scope: Scop
     def holding(chunks: int) -> list[str]:
         return _passes(rows, [_Stretch(rows, runs, lanes, chunks, holds=True)])
 
+    def streaming() -> list[str]:
+        return _passes(rows, [_Stretch(rows, runs, lanes, max(2, IN_FLIGHT // lanes))])
+
     if team:
         work = holding(-(-int(runs) // math.prod(team)))
-    elif realigns:
-        work = _around_aligned_runs(rows, widest)
     else:
-        work = _passes(rows, [_Stretch(rows, runs, lanes, max(2, IN_FLIGHT // lanes))])
+        work = _around_aligned_runs(rows, widest) if realigns else streaming()
+    if realigns and not (team or rereads):
+        is_short = f"if ({scope.index(length)} < {_SHORTEST_REALIGNED})"
+        work = [*block(is_short, streaming()), *block("else", work)]
     if rereads and not isinstance(length, int):
         spelled, has_narrow_teams = scope.index(length), axis == "x" and lanes < widest
         for each in (IN_FLIGHT, FEWEST_HELD)[: 1 + has_narrow_teams]:

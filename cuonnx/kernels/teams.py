@@ -12,9 +12,9 @@ WARP = 32
 LARGEST_BLOCK = 1024
 LARGEST_CLUSTER = 8
 FEWEST_HELD = 8  # elements; with fewer for each thread, memory would not be kept busy
-IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free or too long
-STREAMED = 32
-NARROWEST = 8  # threads; fewer would each store to a sector of memory that they cannot fill
+IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free
+STREAMED = 32  # elements for each thread of a row that is not held
+_NARROWEST = 8  # threads; fewer would each store to a sector of memory that they cannot fill
 _LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
 _HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
 _NEIGHBOURS = 32  # rows of a block, if its teams lie along y
@@ -49,7 +49,8 @@ class Teams:
         return Geometry(-(-count // teams) * self.blocks, threads, teams, self.blocks)
 
     def _free_threads(self, length: int) -> int:
-        fewest = FEWEST_HELD if length <= NARROWEST * FEWEST_HELD else IN_FLIGHT
+        is_short = length <= min(_NARROWEST * FEWEST_HELD, self.longest_held)
+        fewest = FEWEST_HELD if is_short else IN_FLIGHT
         most = IN_FLIGHT if length <= self.longest_held else STREAMED
         return _threads(length, fewest, most, self.axis)
 

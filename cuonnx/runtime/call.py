@@ -15,6 +15,8 @@ from cuonnx.ir.values import Key, Value
 from cuonnx.runtime.compiled import CompiledStage
 from cuonnx.runtime.device import Lap
 from cuonnx.runtime.evaluated import EvaluatedStage
+from cuonnx.runtime.gpu import Gpu
+from cuonnx.runtime.repeats import Repeat
 
 # Branches, by the signature of the values that have just come in.
 Tree: TypeAlias = dict[Hashable, list["Branch"]]
@@ -91,26 +93,13 @@ class Request(NamedTuple):
     ticket: Ticket | None = None
 
 
-class Repeat(NamedTuple):
-    """All that a call has come to, if that was one compiled stage. It holds for the same Ticket."""
-
-    stage: CompiledStage
-    sizes: tuple[int, ...]
-    keys: Sequence[int]  # of the results, in order
-
-    def run(self, feeds: Mapping[Any, Value], outputs_on_host: bool) -> list[Value]:
-        keys = self.keys
-        results = self.stage.run(feeds, self.sizes, keys if outputs_on_host else (), False, None)
-        return [*map(results.__getitem__, keys)]
-
-
 class Call:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.values: dict[Any, Value] = {}
         self.sizes: list[int] = []
         self.answers: list[Sequence[Value]] = []  # what a walk would have been told so far
-        self._parts: list[Part] = []
+        self._branches: list[Branch] = []
 
     def admit(self, values: Mapping[Any, Value]) -> tuple[Hashable, ...]:
         """Take in inputs, and give their signature: all that a walk sees of them but sizes."""
@@ -129,7 +118,7 @@ class Call:
     def run(self, branch: Branch) -> None:
         segment, values, request = branch.segment, self.values, self.request
         to_host: Container[int]
-        self._parts += branch.parts
+        self._branches.append(branch)
         for part in branch.parts:
             keys, sizes = part.keys, part.own(self.sizes)
             if segment.final or segment.procedure:
@@ -145,12 +134,16 @@ class Call:
             for key, own in keys.items():
                 values[key] = values[own]
 
-    def as_repeat(self, places: Sequence[Place]) -> Repeat | None:
-        match self._parts:
-            case [Part([CompiledStage() as stage], keys, None)] if not self.answers:
+    def as_repeat(
+        self, gpu: Gpu, feeds: Mapping[str, Value], places: Sequence[Place]
+    ) -> Repeat | None:
+        """All that it has come to, if that was one compiled stage. It holds for the same Ticket."""
+        match self._branches:
+            case [Branch(parts=[Part([CompiledStage() as stage], keys, None)]) as branch]:
                 own = [keys[at] for at in places if isinstance(at, int) and at in keys]
-                if len(set(own)) == len(places) and ENTROPY not in self.values:
-                    return Repeat(stage, tuple(self.sizes), own)
+                if len(set(own)) == len(places) and not self.answers and ENTROPY not in self.values:
+                    on_host = self.request.outputs_on_host
+                    return Repeat(gpu, stage, own, branch.holds, feeds, outputs_on_host=on_host)
         return None
 
 

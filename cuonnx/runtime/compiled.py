@@ -5,75 +5,30 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
 
 from cuonnx.compiler import compile_plan
+from cuonnx.compiler.batches import batched_inputs
 from cuonnx.compiler.plan import nodes_of
 from cuonnx.compiler.stages import Stage
-from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.sizes import compile_function
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.matmul import Product
 from cuonnx.runtime import tuning
-from cuonnx.runtime.arena import Arena
 from cuonnx.runtime.buckets import Bounds, Buckets, Key
-from cuonnx.runtime.device import Device, Lap, Launch, aligned
-from cuonnx.runtime.faults import Faults
+from cuonnx.runtime.device import Lap, Launch, aligned
 from cuonnx.runtime.favourites import Favourites
+from cuonnx.runtime.gpu import Gpu
 from cuonnx.runtime.launching import Launcher
 from cuonnx.runtime.sharing import Sharing
-from cuonnx.runtime.transfers import Transfers
 from cuonnx.runtime.ways import Bound, Place, gains_by_exact_sizes
-from cuonnx.runtime.weights import Weights
 
 _MOST_BUCKETS = 256
 _FEW_BUCKETS = 4
-
-
-class Gpu:
-    """What all the compiled stages of a session share."""
-
-    def __init__(self, device: Device, *, captures: bool, tunes: bool) -> None:
-        self.device = device
-        self.captures = captures
-        self.transfers = Transfers(device)
-        self.arena = Arena(device, self.transfers)
-        self.weights = Weights(device, self.transfers)
-        self.tuner = tuning.Tuner(device, enabled=tunes)
-        self.unchecked: dict[Faults, None] = {}  # of the stages that may still be running
-
-    def finish(self, *, always: bool = False) -> None:
-        """Wait for the stages that have been launched, and raise the first of their faults."""
-        if self.unchecked or always:
-            self.transfers.finish()
-            if fault := self._take_faults():
-                raise InvalidArgument(fault)
-
-    def abandon(self) -> str:
-        """Clear up after a call that has stopped half way, and give its first fault, if any."""
-        self.transfers.abandon()
-        return self._take_faults()
-
-    def shrink(self) -> None:
-        """Free all that the next call can take again without compiling."""
-        self.transfers.abandon()
-        self.arena.release()
-        self.device.shrink()
-
-    def forget(self) -> None:
-        """Free the rest too. No stage from before may run again."""
-        self.shrink()
-        self.weights.release()
-        self.device.forget()
-
-    def _take_faults(self) -> str:
-        messages = [message for faults in self.unchecked if (message := faults.take())]
-        self.unchecked.clear()
-        return messages[0] if messages else ""
 
 
 @dataclass
@@ -135,16 +90,32 @@ class CompiledStage:
 
         `warm_up` asks for the tuning and the capture that would otherwise wait to be earned.
         """
-        key = self._rounding.key(sizes)
-        is_favourite = self._favourites.admit(sizes, warm_up, self._gains_by_exact_sizes)
-        favourite = sizes if is_favourite else None
-        bucket = self._bucket(key, favourite, may_share=not (warm_up or is_favourite))
-        self.copy_in(bucket, values, sizes)
-        if lap:
-            self._launch_one_by_one(bucket, lap)
-        else:
-            self._launch(bucket, warm_up)
-        return self.copy_out(bucket, sizes, to_host)
+        return self.copy_out(self._start(values, sizes, warm_up, lap), sizes, to_host)
+
+    def run_into(
+        self,
+        targets: Mapping[int, Array],
+        values: Mapping[str | int, Array],
+        sizes: Key,
+        warm_up: bool,
+    ) -> None:
+        """The results go to dense arrays on the host, and have arrived after `Gpu.finish`."""
+        addresses = self._start(values, sizes, warm_up, None).place.addresses
+        for key, x, _ in self._outputs:
+            if size := targets[key].nbytes:
+                self._gpu.device.copy(targets[key].ctypes.data, addresses[x], size)
+
+    def room_for_outputs(self, sizes: Key) -> dict[int, Array]:
+        pairs = zip(self._outputs, self._shapes(*sizes), strict=True)
+        return {key: self._gpu.transfers.room(shape, dtype) for (key, _, dtype), shape in pairs}
+
+    @cached_property
+    def batched_inputs(self) -> list[str | int]:
+        return batched_inputs(self.stage.outputs)
+
+    @cached_property
+    def description(self) -> str:
+        return str(self.plan)
 
     @property
     def latest_bucket(self) -> Bucket:
@@ -173,6 +144,19 @@ class CompiledStage:
         else:
             transfers.flush()
         return results
+
+    def _start(
+        self, values: Mapping[str | int, Array], sizes: Key, warm_up: bool, lap: Lap | None
+    ) -> Bucket:
+        is_favourite = self._favourites.admit(sizes, warm_up, self._gains_by_exact_sizes)
+        key, favourite = self._rounding.key(sizes), sizes if is_favourite else None
+        bucket = self._bucket(key, favourite, may_share=not (warm_up or is_favourite))
+        self.copy_in(bucket, values, sizes)
+        if lap:
+            self._launch_one_by_one(bucket, lap)
+        else:
+            self._launch(bucket, warm_up)
+        return bucket
 
     def _gains_by_exact_sizes(self, sizes: Key) -> bool:
         bounds = self._rounding.bounds(self._rounding.key(sizes), sizes)

@@ -86,6 +86,9 @@ class CudaDevice:
     def synchronize(self) -> None:
         runtime.streamSynchronize(self.stream)
 
+    def beside(self) -> CudaDevice:
+        return CudaDevice(self._index, tf32=self.target.tf32, limit=NO_LIMIT, stream=0)
+
     def wait_for_all_streams(self) -> None:
         with OWN_ERRORS, _no_capture:
             cupy.cuda.Device(self._index).synchronize()

@@ -79,6 +79,9 @@ class Device(Protocol):
 
     def synchronize(self) -> None: ...
 
+    def beside(self) -> Device:
+        """The same GPU with a stream of its own, for copies while this one is active."""
+
     def wait_for_all_streams(self) -> None:
         """Any thread may call this, without `activate`."""
 

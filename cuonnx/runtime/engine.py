@@ -26,10 +26,12 @@ from cuonnx.ir.evaluator import Constants
 from cuonnx.ir.program import ENTROPY, Bits, Place, Segment
 from cuonnx.ir.tensor import Tensor
 from cuonnx.ir.values import Stored, Value
-from cuonnx.runtime.call import Branch, Call, Part, Repeat, Request, Ticket, Tree, as_sizes
-from cuonnx.runtime.compiled import CompiledStage, Gpu
+from cuonnx.runtime.call import Branch, Call, Part, Request, Ticket, Tree, as_sizes
+from cuonnx.runtime.compiled import CompiledStage
 from cuonnx.runtime.device import Device
 from cuonnx.runtime.evaluated import EvaluatedStage
+from cuonnx.runtime.gpu import Gpu
+from cuonnx.runtime.repeats import Repeat
 
 _MOST_BRANCHES = 64  # from one point of a Program; the oldest is dropped
 _MOST_DROPPED = 256  # The constants of a dropped branch stay, until all is forgotten.
@@ -67,12 +69,14 @@ class Engine:
     ) -> list[Value]:
         """The device must be active, and may still be at work afterwards."""
         if request.ticket and (repeat := self._repeats.get(request.ticket)):
-            return repeat.run(feeds, request.outputs_on_host)
+            return repeat.run(feeds)
         if self._dropped > _MOST_DROPPED:
             self.forget()
         places = self.follow(self._model, self.programs, call := Call(request), feeds, outputs)
-        if request.ticket and (repeat := call.as_repeat(places)):
+        if self.gpu and request.ticket and (repeat := call.as_repeat(self.gpu, feeds, places)):
             self._repeats[request.ticket] = repeat
+            if request.warm_up:
+                repeat.warm_up(feeds)
         return self._delivered(call, places)
 
     def forget(self) -> None:

@@ -11,8 +11,8 @@ from cuonnx.errors import Fail, InvalidArgument, OutOfMemory
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.values import Value
 from cuonnx.runtime.call import Request
-from cuonnx.runtime.compiled import Gpu
 from cuonnx.runtime.engine import Engine
+from cuonnx.runtime.gpu import Gpu
 
 _Result = TypeVar("_Result")
 

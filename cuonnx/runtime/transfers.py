@@ -81,9 +81,13 @@ class Transfers:
             self._batch.add(self._start + at, address, size)
             self._arrivals.append((result, np.ndarray(shape, dtype, self._staging, at)))
         else:
-            result = self._pool.lend(size).view(dtype).reshape(shape)
+            result = self.room(shape, dtype)
             self._device.copy(result.ctypes.data, address, size)
         return result
+
+    def room(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """An array for the caller, which a copy from the GPU can fill without the host's help."""
+        return self._pool.lend(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def duplicate(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """An array on the GPU that belongs to the caller."""
@@ -148,7 +152,7 @@ class _PinnedPool:
 
     def lend(self, size: int) -> Array:
         """Bytes that are pinned, unless callers hold on to too many already."""
-        length = roomier = power_of_two(size)
+        length = roomier = power_of_two(max(size, _LEAST_LENT))
         while roomier <= _MOST_SPARE * length:
             if self._free[roomier]:
                 return np.asarray(_Loan(self._free[roomier], size))

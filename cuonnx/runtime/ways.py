@@ -77,7 +77,7 @@ def usual(work: Work, device: Device) -> list[Code]:
     codes = usual(work.after, device)
     if work.weights and few_rows.serves(work.dtype, device.target):
         codes += [few_rows.code(work.dtype, tile) for tile in few_rows.TILES]
-        codes += work.whole.usual() if work.fusion.anchor else []
+        codes += work.whole.usual()
     return codes
 
 
@@ -110,8 +110,8 @@ def _of_product(work: Product, place: Place, device: Device) -> Options:
         yield from (partial(split, way) for way in few_rows.splits(problem, target))
         tilings = many_rows.tilings(problem, target)
         whole: list[Way] = [partial(_whole, work.whole, way, problem, pointers) for way in tilings]
-        # Without an epilogue to hide, ours is faster only where its tiles come out even.
-        whole.insert(bool(work.fusion.anchor and many_rows.USUAL in tilings), partial(library, 0))
+        ours_first = many_rows.USUAL in tilings and work.whole.is_promising
+        whole.insert(1 if ours_first else 0, partial(library, 0))
         yield from whole
         yield from (partial(library, n) for n in range(1, device.matmul(problem).algorithms()))
 

@@ -156,6 +156,9 @@ class CpuDevice:
         for memory in self._allocations:
             memory.check_guards()
 
+    def beside(self):
+        return self
+
     def wait_for_all_streams(self):
         """Every launch has ended when it returns."""
 

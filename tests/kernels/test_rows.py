@@ -130,6 +130,6 @@ def test_rows_that_begin_anywhere_with_operands_that_lie_otherwise(kind):
 def test_a_sum_of_any_length_counts_each_element_once(kind, dtype):
     model = f"g ({kind}[N,L] x) => ({kind}[] y) <int64[1] a = {{1}}> {{ y = ReduceSum(x, a) }}"
     session = open_session(model)
-    for length in (*range(2, 26), 77):
+    for length in (2, 3, 77, *range(511, 521), 2051):
         x = normal((9, length), "i1", length, 3).astype(dtype)
         assert_close(session.run(None, {"x": x})[0], x.sum(1, dtype, keepdims=True), 0)
