@@ -115,7 +115,7 @@ def each_rival(session, feeds, monkeypatch):
     tuner, counts = session._runner.engine.gpu.tuner, []
     monkeypatch.setattr(tuner, "tune", lambda ways, _: counts.extend(n() for n in ways.values()))
     session.warmup(feeds)
-    for rank in range(max(counts) + 1):
+    for rank in range(max(counts, default=0) + 1):
         monkeypatch.setattr(tuner, "choice", lambda problem, rank=rank: rank)
         session.warmup(feeds)
         yield

@@ -5,7 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from tests.support import assert_close, normal, open_session, oracle, parse
+from cuonnx.compiler.batches import batched_inputs
+from cuonnx.runtime import ways
+from tests.support import assert_close, each_rival, normal, open_session, oracle, parse, runners
 
 
 class Builder:
@@ -212,3 +214,28 @@ def test_a_random_graph_stays_near_in_half_precision(seed):
     for actual, wanted in zip(results, oracle(model).run(None, feeds), strict=True):
         assert actual.dtype == wanted.dtype
         assert_close(actual, wanted, 1e-2, atol=1e-2 * max(1, abs(wanted).max()))
+
+
+@pytest.mark.parametrize("seed", range(200, 206))
+def test_the_rivals_of_a_random_graphs_kernels_agree(seed, monkeypatch):
+    monkeypatch.setattr(ways, "LEAST_TUNED", 0)
+    builder = Builder(seed)
+    model, feeds = builder.build(steps=14), builder.feeds(A=3, B=(24, 37)[seed % 2])
+    session, expected = open_session(model), oracle(model).run(None, feeds)
+    for _ in each_rival(session, feeds, monkeypatch):
+        for actual, wanted in zip(session.run(None, feeds), expected, strict=True):
+            assert_close(actual, wanted, 1e-4, atol=1e-4 * max(1, abs(wanted).max()))
+
+
+def test_what_is_proved_to_keep_items_apart_gives_the_same_in_pieces():
+    proved = 0
+    for builder in map(Builder, range(150)):
+        model, feeds = builder.build(steps=8), builder.feeds(A=5, B=3)
+        session, names = open_session(model, "numpy"), [model.graph.output[0].name]
+        (whole,) = session.run(names, feeds)
+        stages = [runner.stage for runner in runners(session)]
+        if len(stages) == 1 and batched_inputs(stages[0].outputs) == ["x"]:
+            pieces = [session.run(names, feeds | {"x": x})[0] for x in np.split(feeds["x"], [2])]
+            assert_close(np.concatenate(pieces), whole, 1e-4)
+            proved += 1
+    assert proved > 20

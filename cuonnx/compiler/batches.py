@@ -12,7 +12,7 @@ from cuonnx.ir.tensor import Tensor
 
 
 def batched_inputs(outputs: Sequence[Tensor]) -> list[str | int]:
-    """Those to cut along their first axis, as all `outputs` are. None, if that cannot be done."""
+    """Those to cut along their first axis, as all `outputs` are. Empty if that cannot be done."""
     firsts = {x.shape[0] if x.shape else 0 for x in outputs}
     if len(firsts) != 1 or not isinstance(batch := expr.lone_atom(*firsts), Symbol):
         return []

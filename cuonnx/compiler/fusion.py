@@ -136,7 +136,7 @@ def fuse(
     unknown = (f"u{n}" for n in itertools.count())
     fusions = []
     along: dict[tuple[Tensor, tuple[int, ...]], Fusion] = {}  # those whose root is a reduction
-    followed: dict[Fusion, Tensor] = {}  # the products that come last in the line for an epilogue
+    followed: dict[Fusion, Tensor] = {}  # products that anchor these, if nothing else gets to
 
     def include(fusion: Fusion, x: Tensor, index: Index) -> None:
         fusion.members[x] = None
@@ -162,9 +162,7 @@ def fuse(
                 if not host:
                     fusions.append(host := Fusion(x, position))
                 host.anchor, host.members[x] = x, None
-            elif (
-                host and storage[host.root] == x.dtype
-            ):  # A library leaves `x` in the root's place.
+            elif host and storage[host.root] == x.dtype:  # A library puts `x` in the root's place.
                 followed.setdefault(host, x)
         if isinstance(x.op, p.Call):
             needed_by.update((arg.base, position) for arg in x.args)

@@ -45,7 +45,7 @@ class Explanation(Report):
                         "nodes": [node.path for node in step.nodes],
                         "operators": [node.op_type for node in step.nodes],
                         "results": list(step.results),
-                        "kernels": kernels or [step.library] * bool(step.library),
+                        "kernels": [step.library] * bool(step.library) + kernels,
                         "turns": watcher.turns[runner],
                     }
                 )

@@ -168,9 +168,8 @@ class CompiledStage:
         bucket.calls += 1
         if warm_up or bucket.calls == tuning.CALLS_FOR_EACH_PROBLEM * len(bucket.problems):
             roots = {problem: root for root, (problem, _) in bucket.choices.items()}
-            self._launcher.load_rivals(
-                map(roots.__getitem__, gpu.tuner.untuned(roots)), bucket.place
-            )
+            untuned = [roots[problem] for problem in gpu.tuner.untuned(roots)]
+            self._launcher.load_rivals(untuned, bucket.place)
             gpu.tuner.tune(bucket.problems, lambda: gpu.device.capture(self._bind(bucket)))
             self._bind(bucket)
             bucket.replay = None
