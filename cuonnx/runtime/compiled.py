@@ -126,7 +126,8 @@ class CompiledStage:
         gpu.unchecked[self._launcher.faults] = None
         gpu.arena.write_sizes(sizes)
         uploads = [(addresses[x], values[key]) for key, x in self.plan.inputs.items()]
-        gpu.transfers.upload_all(uploads)
+        arena, offsets = gpu.arena.address, bucket.offsets  # The inputs have the first slots.
+        gpu.transfers.upload_region(arena + offsets[0], arena + offsets[len(uploads)], uploads)
 
     def copy_out(self, bucket: Bucket, sizes: Key, to_host: Container[int]) -> dict[int, Array]:
         gpu, addresses = self._gpu, bucket.place.addresses

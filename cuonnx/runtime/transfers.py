@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -56,6 +56,16 @@ class Transfers:
                 continue
             self.upload(address, array)
         self.flush()
+
+    def upload_region(self, start: int, end: int, uploads: Sequence[tuple[int, Array]]) -> None:
+        """Like `upload_all`, for arrays that have all from `start` to `end` to themselves."""
+        size = end - start
+        if not 0 < size <= _MOST_BATCHED or any(self._device.owns(x) for _, x in uploads):
+            return self.upload_all(uploads)
+        at = self._stage(size)  # One plain copy starts sooner than a kernel.
+        for address, array in uploads:
+            np.ndarray(array.shape, array.dtype, self._staging, at + address - start)[...] = array
+        return self._device.copy(start, self._start + at, size)
 
     def upload(self, address: int, array: Array) -> None:
         """`array` is on the host or the GPU. It must keep its values until `finish`."""
