@@ -187,9 +187,12 @@ class _PinnedPool:
 
 
 class _Loan:
+    _block: Array = None  # until it has one; Ctrl-C may come first
+
     def __init__(self, home: list[Array], size: int) -> None:
         self._home, self._block = home, home.pop()
         self.__array_interface__ = self._block[:size].__array_interface__
 
     def __del__(self) -> None:
-        self._home.append(self._block)
+        if self._block is not None:
+            self._home.append(self._block)
