@@ -8,6 +8,7 @@ import importlib.metadata
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench import chart, decoders, jobs, minilm, report, speech, vision
@@ -39,22 +40,27 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as caches:
         os.environ["CUONNX_CACHE_DIR"] = caches
-        workers = prepare(arguments.work, Path(caches), arguments.skip, arguments.models)
-        for name, figures in measure_all(workers):
-            report.record(setting, name, figures, STORE, PAGE)
+        for workers in rounds(arguments.work, Path(caches), arguments.skip, arguments.models):
+            for name, figures in measure_all(workers):
+                report.record(setting, name, figures, STORE, PAGE)
     chart.draw(json.loads(STORE.read_text()), PAGE.with_suffix(".png"))
 
 
-def prepare(work: Path, caches: Path, skip: list[str], models: list[str]) -> dict[str, Worker]:
+def rounds(
+    work: Path, caches: Path, skip: list[str], models: list[str]
+) -> Iterator[dict[str, Worker]]:
+    """torch's jobs end before the others begin, so that all fit in 80 GB of GPU memory."""
     fixed = [] if "fixed" in skip else [v for v in FIXED if v.model in models]
     started = [] if "start" in skip else [v for v in STARTED if v.model in models]
     workers = {}
-    for variant in [] if "torch" in skip else fixed:  # These take longest to prepare.
+    for variant in [] if "torch" in skip else fixed:
         for batch in jobs.BATCHES:
             workers[f"torch {variant} {batch}"] = Worker(jobs.torch_fixed, variant, batch, work)
     builders = {f"build {v}": Worker(jobs.build, v, work) for v in dict.fromkeys(fixed + started)}
     list(measure_all(builders))
+    yield workers
 
+    workers = {}
     for variant in fixed:
         workers[f"cuonnx {variant}"] = Worker(jobs.cuonnx_fixed, variant, work)
         workers[f"onnxruntime {variant}"] = Worker(jobs.onnxruntime_fixed, variant, work)
@@ -91,7 +97,7 @@ def prepare(work: Path, caches: Path, skip: list[str], models: list[str]) -> dic
         for name in decoders.NAMES:
             for engine in ("cuonnx", "onnxruntime"):
                 workers[f"{engine} {name}"] = Worker(jobs.decoding, engine, name, folder)
-    return workers
+    yield workers
 
 
 if __name__ == "__main__":

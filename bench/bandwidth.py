@@ -88,6 +88,7 @@ def share(cases: list[tuple[int, str, bool]]):
     for n, dtype, free in cases:
         case, feeds = CASES[n], feeds_of(CASES[n], dtype)
         session = cuonnx.InferenceSession(model(case, dtype, free=free))
+        engines.compile_rivals(session, feeds)
         (result,) = session.run(None, feeds, shrink)
         moved = result.nbytes + sum(x.nbytes for x in feeds.values())
         sessions[n, dtype, free] = session, moved, _error(case, dtype, feeds, result)

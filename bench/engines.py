@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -63,6 +64,12 @@ def stages(session) -> list:
     """Those of a session of cuonnx that has walked its graph once."""
     ((branch,),) = session._runner.engine.programs.values()
     return branch.runners
+
+
+def compile_rivals(session, feeds: Feeds) -> None:
+    """All of a warm-up but its timing, which must wait until the job has the machine to itself."""
+    with mock.patch.object(session._runner.engine.gpu.tuner, "tune"):
+        session.warmup(feeds)
 
 
 def tiers(path: Path, **options) -> dict:

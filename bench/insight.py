@@ -21,7 +21,8 @@ def halved(model: str, work: Path):
         half: engines.open_session(cuonnx, half.path(work)),
     }
     for variant, session in sessions.items():
-        session.run(None, variant.feeds(1))
+        for batch in reversed(jobs.BATCHES):
+            engines.compile_rivals(session, variant.feeds(batch))
     yield
     options, profiles = [], []
     for batch in jobs.BATCHES:

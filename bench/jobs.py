@@ -49,7 +49,8 @@ def build(variant: Variant, work: Path):
 
 def cuonnx_fixed(variant: Variant, work: Path):
     session = engines.open_session(engines.library("cuonnx"), variant.path(work))
-    session.run(None, variant.feeds(1))
+    for batch in reversed(BATCHES):
+        engines.compile_rivals(session, variant.feeds(batch))
     yield
     figures = {}
     for batch in BATCHES:
