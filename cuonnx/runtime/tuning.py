@@ -1,7 +1,7 @@
-"""Chooses how to compute each matrix product, convolution and pool, by timing whole replays.
+"""Chooses among the ways to do a piece of work, by timing whole replays.
 
-One timed alone finds its weights in the cache and no neighbour to overlap with, so it
-ranks the algorithms differently from a real call.
+A launch timed alone finds its weights in the cache and no neighbour to overlap with, so it
+ranks the ways differently from a real call.
 """
 
 from __future__ import annotations
