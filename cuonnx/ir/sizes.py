@@ -36,7 +36,7 @@ class Guards:
         """`x` as a plain expression, simplified by the equalities known so far."""
         if isinstance(x, int):
             return x
-        key = frozenset(x.terms.items())
+        key = x.form if isinstance(x, Size) else frozenset(x.terms.items())
         if key not in self._resolved:
             self._resolved[key] = expr.substitute(x, self._replacements)
         return self._resolved[key]
@@ -106,11 +106,12 @@ def _raise_lower_bound(fact: Dim) -> None:
 class Size(Expr):
     """An expression that compares like the integer it stands for, at the price of a guard."""
 
-    __slots__ = ("guards", "value")
+    __slots__ = ("form", "guards", "value")
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, value: Expr, guards: Guards) -> None:
         super().__init__(value.terms)
+        self.form = frozenset(value.terms.items())  # hashable, as the Size itself is not
         self.guards = guards
         self.value: int | None = None  # See `present`.
 
