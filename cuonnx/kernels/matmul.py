@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cuonnx.compiler.calls import Linear, Target, is_projection
 from cuonnx.compiler.fusion import Fusion
@@ -12,10 +12,10 @@ from cuonnx.compiler.operands import can_pad_rows, matrix
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import Dim, product
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels import fused
 from cuonnx.kernels.blas import Layout, Pointers, Problem
 from cuonnx.kernels.many_rows import ManyRows
 from cuonnx.kernels.source import Capacity, Chain
+from cuonnx.kernels.twins import Twins
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ class Product:
         return problem, Pointers(*pointers)
 
 
-def describe(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) -> Product:
+def describe(
+    fusion: Fusion, storage: Mapping[Tensor, DType], target: Target, twins: Twins
+) -> Product:
     x, after = fusion.anchor or fusion.root, Chain()
     if fusion.anchor:
-        (kernel,) = fused.generate(fusion.without_anchor(), storage, target).kernels
-        in_place = [fusion.root if y is x else y for y in kernel.buffers]
-        after = Chain(replace(kernel, buffers=in_place))
+        after = Chain(*twins.generate(fusion.without_anchor()).kernels).moved({x: fusion.root})
     left = x.args[0]
     a, b = matrix(left), matrix(x.args[1])
     assert isinstance(x.op, Linear)

@@ -7,7 +7,7 @@ import math
 import struct
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
@@ -129,6 +129,17 @@ class Chain:
         self.extents = [size for kernel in kernels for size in kernel.extents]
         self.extents += [rivals.elements] if rivals else []
         self.checks = max((kernel.checks for kernel in kernels), key=len, default=())
+
+    def moved(self, places: Mapping[Tensor, Tensor]) -> Chain:
+        """The same code, with other tensors in the places of some buffers."""
+
+        def move(kernels: Sequence[Kernel]) -> list[Kernel]:
+            return [replace(k, buffers=[places.get(x, x) for x in k.buffers]) for k in kernels]
+
+        if rivals := self.rivals:
+            generate = rivals.generate
+            rivals = rivals._replace(generate=lambda *values: move(generate(*values)))
+        return Chain(*move(self.kernels), rivals=rivals)
 
 
 def pack_arguments(arguments: Sequence[int | bytes]) -> tuple[object, int]:

@@ -12,11 +12,12 @@ from cuonnx.compiler.fusion import Fusion
 from cuonnx.compiler.plan import CallLaunch, Plan
 from cuonnx.ir.primitives import Call
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels import fused, matmul
+from cuonnx.kernels import matmul
 from cuonnx.kernels.convolution import Convolution
 from cuonnx.kernels.depthwise import Channelwise
 from cuonnx.kernels.matmul import Product
 from cuonnx.kernels.source import Chain, Code
+from cuonnx.kernels.twins import Twins
 from cuonnx.runtime import ways
 from cuonnx.runtime.buckets import Bounds
 from cuonnx.runtime.device import Device, in_turn
@@ -30,8 +31,9 @@ Choose: TypeAlias = Callable[[Hashable, Callable[[], int]], int]
 class Launcher:
     def __init__(self, plan: Plan, device: Device) -> None:
         self._device = device
+        twins = Twins(plan.storage, device.target)
         self.work = {  # by the root of each launch
-            launch.root: _work(launch, plan, device.target)
+            launch.root: _work(launch, plan, device.target, twins)
             for launch in (*plan.setup, *plan.launches)
         }
         self._functions: dict[bool, dict[Code, Any]] = {}
@@ -74,17 +76,17 @@ class Launcher:
         return self._functions.setdefault(bounds.wide, functions)
 
 
-def _work(launch: Fusion | CallLaunch, plan: Plan, target: Target) -> Work:
+def _work(launch: Fusion | CallLaunch, plan: Plan, target: Target, twins: Twins) -> Work:
     if isinstance(launch, CallLaunch):
         x = launch.root
         if isinstance(x.op, Linear):
-            return matmul.describe(Fusion(x, launch.position), plan.storage, target)
+            return matmul.describe(Fusion(x, launch.position), plan.storage, target, twins)
         assert isinstance(x.op, Call)
         module = importlib.import_module(f"cuonnx.kernels.{x.op.kernel}")
         return Chain(*module.generate(x, plan.storage, target))
     if launch.anchor is None:
-        return fused.generate(launch, plan.storage, target)
+        return twins.generate(launch)
     if isinstance(launch.anchor.op, Linear):
-        return matmul.describe(launch, plan.storage, target)
+        return matmul.describe(launch, plan.storage, target, twins)
     kind = Convolution if isinstance(launch.anchor.op, TiledConv) else Channelwise
     return kind(launch, plan.storage, target)
