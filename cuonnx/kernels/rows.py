@@ -66,7 +66,9 @@ def generate(fusion: Fusion, target: Target, widest: int, held: int, scope: Scop
         return _passes(rows, [_Stretch(rows, runs, lanes, max(2, IN_FLIGHT // lanes))])
 
     if team:
-        work = holding(-(-int(runs) // math.prod(team)))
+        is_ragged = realigns and int(length) >= _SHORTEST_REALIGNED and length % widest != 0
+        chunks = -(-int(length // widest if is_ragged else runs) // math.prod(team))
+        work = _around_aligned_runs(rows, widest, chunks) if is_ragged else holding(chunks)
     else:
         work = _around_aligned_runs(rows, widest) if realigns else streaming()
     if realigns and not (team or rereads):
@@ -109,14 +111,18 @@ def _head(rows: _Rows) -> list[str]:
     ]
 
 
-def _around_aligned_runs(rows: _Rows, lanes: int) -> list[str]:
-    """Wide loads for a row that begins anywhere. What is left at both ends goes one by one."""
+def _around_aligned_runs(rows: _Rows, lanes: int, held: int = 0) -> list[str]:
+    """Wide loads for a row that begins anywhere. What is left at both ends goes one by one.
+
+    If each thread keeps `held` runs, it also keeps one element of the ends, so they must have some.
+    """
     length, spell = rows.teams.length, rows.scope.index
     rows.scope.variables.update((name, name) for name in ("row", "skipped", "whole"))
     start, skipped, whole = rows.row * length, expr.of(Symbol("skipped")), expr.of(Symbol("whole"))
     before = skipped * lanes - start
-    middle = _Stretch(rows, whole, lanes, 4, offset=before)
-    ends = _Stretch(rows, length - whole * lanes, 1, 2, gap=(before, whole * lanes))
+    holds, gap = held > 0, (before, whole * lanes)
+    middle = _Stretch(rows, whole, lanes, held or 4, holds=holds, offset=before)
+    ends = _Stretch(rows, length - whole * lanes, 1, 1 if holds else 2, holds=holds, gap=gap)
     return [
         f"const Index skipped = quotient({spell(start + lanes - 1)}, {lanes});",
         f"const Index whole = quotient(greater_of<Index>({spell(length - before)}, 0), {lanes});",
@@ -129,8 +135,7 @@ def _passes(rows: _Rows, stretches: Sequence[_Stretch]) -> list[str]:
     for n, (x, index) in enumerate(reversed(rows.fusion.reductions.items())):
         assert isinstance(x.op, p.Reduce)
         name, function = f"r{n}", x.op.function
-        identity = literal(REDUCTIONS[function].identity(x.dtype), x.dtype)
-        lines.append(f"{C_TYPES[computed(x.dtype)]} {name} = {identity};")
+        lines.append(f"{C_TYPES[computed(x.dtype)]} {name} = {_identity(x)};")
         for stretch in stretches:
             lines += stretch.reduce(x, index, name, is_first=n == 0)
         combine = f"reduce_along_{axis}({name}, team"
@@ -181,7 +186,11 @@ class _Stretch:
         elements = self._elements
         term = elements.value(x.args[0], substituted(index, self._at))
         before, chunk, lane = elements.end_pass()
-        step = f"if (inside) {name} = {SCALARS[x.op.function].cuda.format(name, term.text)};"
+        combine = SCALARS[x.op.function].cuda.format
+        step = f"if (inside) {name} = {combine(name, term.text)};"
+        if self._rows.teams.fixed:  # There the `if` becomes a branch, which holds up later loads.
+            counted = f"({C_TYPES[computed(x.dtype)]})(inside ? {term.text} : {_identity(x)})"
+            step = f"{name} = {combine(name, counted)};"
         work = chunk + elements.each_lane([*lane, step])
         elements.given[x] = Value(name, Level.ROW)
         if not self._holds:
@@ -220,12 +229,19 @@ class _Stretch:
         inside = "true"
         if not (team and self._chunks * math.prod(team) == self._runs):
             inside = f"{wanted} <= {spell(self._runs - 1)}"
+            if team:  # It has no spare chunk, so only its last can pass the end.
+                inside = f"chunk < {self._chunks - 1} || {inside}"
             run = wanted if skips else f"inside ? {wanted} : {spell(self._runs - 1)}"
             lines = block("if (inside)", lines) if skips else lines
         if self._gap:
             run = f"leaving_out({run}, {', '.join(map(spell, self._gap))})"
         head = [f"const bool inside = {inside};", f"const Index run = {run};"]
         return self._elements.each_chunk([*head, *lines])
+
+
+def _identity(x: Tensor) -> str:
+    assert isinstance(x.op, p.Reduce)
+    return literal(REDUCTIONS[x.op.function].identity(x.dtype), x.dtype)
 
 
 def _stored_whole(fusion: Fusion) -> list[Tensor]:

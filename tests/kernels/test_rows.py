@@ -111,13 +111,21 @@ def test_every_rival_agrees_and_serves_only_the_length_it_knows(
 
 
 @pytest.mark.parametrize("kind", ["float16", "float"])
-def test_rows_that_begin_anywhere_with_operands_that_lie_otherwise(kind):
+@pytest.mark.parametrize(
+    ("height", "width", "shapes"),
+    [
+        ("H", "W", [(9, 2, 3), (9, 3, 347), (9, 129, 131), (2, 1, 17000)]),
+        (3, 347, [(9, 3, 347)]),
+        (129, 131, [(9, 129, 131)]),
+    ],
+)
+def test_rows_that_begin_anywhere_with_operands_that_lie_otherwise(kind, height, width, shapes):
     dtype, tolerance = FLOAT_TYPES[kind]
-    session = open_session(f"""g ({kind}[N,H,W] x, {kind}[W] w, {kind}[N,1,1] s)
+    session = open_session(f"""g ({kind}[N,{height},{width}] x, {kind}[{width}] w, {kind}[N,1,1] s)
         => ({kind}[] most, {kind}[] y) <int64[2] axes = {{1, 2}}> {{
         a = Add(x, w)  b = Mul(a, s)  most = ReduceMax(b, axes)  y = Sub(b, most)
     }}""")
-    for shape in [(9, 2, 3), (9, 3, 347), (9, 129, 131), (2, 1, 17000)]:
+    for shape in shapes:
         x, w, s = (normal(n, dtype, 1) for n in (shape, shape[2], (shape[0], 1, 1)))
         most, y = session.run(None, {"x": x, "w": w, "s": s})
         b = (x.astype("f8") + w) * s
@@ -133,3 +141,16 @@ def test_a_sum_of_any_length_counts_each_element_once(kind, dtype):
     for length in (2, 3, 77, *range(511, 521), 2051):
         x = normal((9, length), "i1", length, 3).astype(dtype)
         assert_close(session.run(None, {"x": x})[0], x.sum(1, dtype, keepdims=True), 0)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("float", "f4"), ("int8", "i1")])
+@pytest.mark.parametrize(
+    "row", [(1, 511), (1, 513), (1, 519), (1, 1025), (1, 1030), (1, 1031), (1, 16385), (8, 65)]
+)
+def test_a_held_row_counts_each_element_once_wherever_it_begins(kind, dtype, row):
+    model = f"""g ({kind}[N,{row[0]},{row[1]}] x) => ({kind}[] y) <int64[2] axes = {{1, 2}}> {{
+        total = ReduceSum(x, axes)  y = Add(x, total)
+    }}"""
+    x = np.random.default_rng(0).choice([-1, 1], (9, *row))
+    (y,) = open_session(model).run(None, {"x": x.astype(dtype)})
+    assert_close(y, (x + x.sum((1, 2), keepdims=True)).astype(dtype), 0)
