@@ -18,6 +18,8 @@ _THREADS = 128
 _STRIPS = (1, 2, 4, 7)
 _LONG_STRIP = 4
 _BUSY = 512  # threads for each processor; with fewer, short strips finish sooner
+# Unless it is told how few blocks will do, the compiler saves registers by making loads take turns.
+_BOUNDS = f"{_THREADS}, {_BUSY // _THREADS}"
 
 
 class Channelwise(Stencil[int]):
@@ -54,7 +56,7 @@ class Channelwise(Stencil[int]):
             arguments = f"images, {self.scope.index(self.channels)}, {what}, epilogue"
             call = f"{name}<{types}>({arguments});"
             self._codes[way] = self.scope.function(
-                "depthwise.cu", "depthwise", _THREADS, [*self.head, call]
+                "depthwise.cu", "depthwise", _BOUNDS, [*self.head, call]
             )
         return self._codes[way]
 
