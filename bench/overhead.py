@@ -11,25 +11,27 @@ MODEL = """<ir_version: 10, opset_import: ["" : 20]>
 g (int64[B,L] ids, int64[B,L] mask, int64[B,L] types) => (int64[B,L] y) {
     masked = Mul(ids, mask)  y = Add(masked, types)
 }"""
+ROUNDS = 9  # A host's speed wanders within a second, so the four calls take turns.
 
 
-def main() -> None:
-    import cupy
-
+def calls(*, only_python: bool) -> list:
+    """With NumPy arrays and with CuPy's, perhaps without the copies, the launches and the wait."""
     cuonnx = engines.library("cuonnx")
     session = cuonnx.InferenceSession(onnx.parser.parse_model(MODEL).SerializeToString())
     feeds = {declared.name: np.ones((1, 16), np.int64) for declared in session.get_inputs()}
     session.warmup(feeds)
-    calls = [way(session, feeds)[0] for way in (engines.plain_run, engines.cuonnx_on_gpu)]
-    whole = [1e3 * jobs.median_ms(call) for call in calls]
+    if only_python:
+        gpu = session._runner.engine.gpu
+        gpu.device.copy = gpu.device.synchronize = gpu.transfers._batch._kernel = lambda *_: None
+        engines.stages(session)[0].latest_bucket.replay = lambda _: None
+    return [way(session, feeds)[0] for way in (engines.plain_run, engines.cuonnx_on_gpu)]
 
-    # The same calls again, with nothing in place of the copies, the launches and the wait.
-    gpu = session._runner.engine.gpu
-    cupy.cuda.Device().synchronize()
-    gpu.device.copy = gpu.device.synchronize = gpu.transfers._batch._kernel = lambda *_: None
-    engines.stages(session)[0].latest_bucket.replay = lambda _: None
-    python = [1e3 * jobs.median_ms(call) for call in calls]
-    rows = [*map(list, zip(("NumPy", "CuPy"), whole, python, strict=True))]
+
+def main() -> None:
+    four = calls(only_python=False) + calls(only_python=True)
+    rounds = 1e3 * np.array([[*map(jobs.median_ms, four)] for _ in range(ROUNDS)])
+    cells = [f"{np.median(us):.0f} ({us.min():.0f} to {us.max():.0f})" for us in rounds.T]
+    rows = [["NumPy", *cells[0::2]], ["CuPy", *cells[1::2]]]
     print(f"On one {jobs.card()}\n\n{report.table('Arrays|The call, µs|Python, µs', rows)}")
 
 
