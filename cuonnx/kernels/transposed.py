@@ -44,12 +44,14 @@ class Tile(NamedTuple):
     high: int
 
     def fitted(self, width: Dim, height: Dim) -> Tile:
-        """A side that is fixed and short leaves the rest of the area to the other."""
+        """A side that is fixed and short leaves its area to the other, up to a block's length."""
         area = self.wide * self.high
         if isinstance(width, int) and width < self.wide:
-            return Tile(power_of_two(width), area // power_of_two(width))
+            wide = max(power_of_two(width), area // _BLOCK)
+            return Tile(wide, area // wide)
         if isinstance(height, int) and height < self.high:
-            return Tile(area // power_of_two(height), power_of_two(height))
+            high = max(power_of_two(height), area // _BLOCK)
+            return Tile(area // high, high)
         return self
 
 

@@ -72,3 +72,14 @@ def test_every_rival_agrees_and_serves_only_the_sizes_it_knows(declared, order, 
         for x in (normal(shape, "f2") for shape in shapes):
             assert_close(session.run(None, {"x": x})[0], -x.transpose(order), 0)
     assert len(sources) > 1
+
+
+@pytest.mark.parametrize("shape", [(1100, 2), (1100, 8), (3, 1100), (1, 1)])
+def test_every_rival_serves_a_side_that_has_become_short(shape, monkeypatch):
+    monkeypatch.setattr(ways, "LEAST_TUNED", 0)
+    session = open_session("g (float16[A,B] x) => (float16[] y) { y = Transpose(x) }")
+    session.run(None, {"x": normal((40, 40), "f2")})
+    for seed, _ in enumerate(each_rival(session, {"x": np.zeros(shape, "f2")}, monkeypatch)):
+        x = normal(shape, "f2", seed)
+        assert_close(session.run(None, {"x": x})[0], x.T, 0)
+    assert kernels(session) == ["transposed"]
