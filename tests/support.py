@@ -118,7 +118,17 @@ def each_rival(session, feeds, monkeypatch):
     for rank in range(max(counts, default=0) + 1):
         monkeypatch.setattr(tuner, "choice", lambda problem, rank=rank: rank)
         session.warmup(feeds)
+        spoil_arena(session)
         yield
+
+
+def spoil_arena(session):
+    """Fills it with NaN, so that what a kernel leaves unwritten cannot be right from before."""
+    gpu = session._runner.engine.gpu
+    with gpu.device.activate(follow_caller=False):
+        gpu.transfers.upload(gpu.arena.address, np.full(gpu.arena.size, 0xFF, np.uint8))
+        gpu.transfers.finish()
+    gpu.arena._sizes = None
 
 
 def walks(session):

@@ -216,12 +216,14 @@ def test_a_random_graph_stays_near_in_half_precision(seed):
         assert_close(actual, wanted, 1e-2, atol=1e-2 * max(1, abs(wanted).max()))
 
 
-@pytest.mark.parametrize("seed", range(200, 206))
+@pytest.mark.parametrize("seed", range(200, 212))
 def test_the_rivals_of_a_random_graphs_kernels_agree(seed, monkeypatch):
+    """Their sizes are far from those of the first call, which chose the kinds of kernel."""
     monkeypatch.setattr(ways, "LEAST_TUNED", 0)
-    builder = Builder(seed)
-    model, feeds = builder.build(steps=14), builder.feeds(A=3, B=(24, 37)[seed % 2])
+    builder, (a, b) = Builder(seed), [(3, 24), (3, 37), (530, 2), (1, 531)][seed % 4]
+    model, feeds = builder.build(steps=14), builder.feeds(A=a, B=b)
     session, expected = open_session(model), oracle(model).run(None, feeds)
+    session.run(None, builder.feeds(A=17, B=20))
     for _ in each_rival(session, feeds, monkeypatch):
         for actual, wanted in zip(session.run(None, feeds), expected, strict=True):
             assert_close(actual, wanted, 1e-4, atol=1e-4 * max(1, abs(wanted).max()))

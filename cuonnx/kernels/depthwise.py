@@ -8,10 +8,9 @@ from cuonnx.compiler import Target
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.expr import product
-from cuonnx.ir.scalars import REDUCTIONS
 from cuonnx.ir.sliding import Pool, Sliding
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.source import Capacity, Code, Geometry, Setting, combiner, literal
+from cuonnx.kernels.source import Capacity, Code, Geometry, Setting, combiner, identity
 from cuonnx.kernels.stencil import Stencil
 
 _THREADS = 128
@@ -48,7 +47,7 @@ class Channelwise(Stencil[int]):
         if way not in self._codes:
             x, types = self.anchor, f"{self.lanes}, {way}, {self.sum_type}"
             if isinstance(x.op, Pool):
-                nothing = literal(REDUCTIONS[x.op.function].identity(x.dtype), x.dtype)
+                nothing = identity(x.op.function, x.dtype)
                 name, what = "pool", f"{nothing}, {combiner(x.op.function, x.dtype)}"
             else:
                 name, what = "convolve_each_channel", self.pointers[1]

@@ -15,7 +15,7 @@ from cuonnx.ir.expr import Dim, content, nonnegative, variable
 from cuonnx.ir.indexing import Index, broadcast_index, flatten, source_index, substituted
 from cuonnx.ir.scalars import SCALARS
 from cuonnx.ir.tensor import Tensor, put
-from cuonnx.kernels.source import C_TYPES, Scope, block, literal
+from cuonnx.kernels.source import C_TYPES, Scope, block, literal, unrolled
 
 
 class Level(enum.IntEnum):
@@ -207,16 +207,10 @@ class Elements:
         return before, after
 
     def each_chunk(self, lines: list[str]) -> list[str]:
-        head = f"for (int chunk = 0; chunk < {self._chunks}; ++chunk)"
-        return ["#pragma unroll", *block(head, lines)]
+        return unrolled("chunk", self._chunks or 1, lines)
 
     def each_lane(self, lines: list[str]) -> list[str]:
-        if self._lanes == 1 or not lines:
-            return lines
-        return [
-            "#pragma unroll",
-            *block(f"for (Index lane = 0; lane < {self._lanes}; ++lane)", lines),
-        ]
+        return each_lane(self._lanes, lines)
 
     def _choose(self, x: Tensor, position: Dim, options: Sequence[tuple[Dim, Value]]) -> Value:
         """The first of the `options` whose end lies past `position`."""
@@ -245,7 +239,14 @@ class Elements:
         return Value(name, level)
 
     def _level(self, x: Dim) -> Level:
-        return max((self._levels.get(s, Level.ROW) for s in expr.symbols(x)), default=Level.ROW)
+        symbols = expr.symbols(self._scope.narrowed(x))
+        return max((self._levels.get(s, Level.ROW) for s in symbols), default=Level.ROW)
+
+
+def each_lane(lanes: int, lines: list[str]) -> list[str]:
+    if lanes == 1 or not lines:
+        return lines
+    return ["#pragma unroll", *block(f"for (Index lane = 0; lane < {lanes}; ++lane)", lines)]
 
 
 def _expression(op: p.Primitive, dtype: DType) -> str:

@@ -9,10 +9,10 @@ from cuonnx.compiler.calls import Target
 from cuonnx.compiler.fusion import Fusion
 from cuonnx.ir import expr
 from cuonnx.ir.dtypes import FLOATS, DType
-from cuonnx.ir.expr import Symbol, content, product
+from cuonnx.ir.expr import content, product
 from cuonnx.ir.indexing import extents, split_among
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels import rows, transposed
+from cuonnx.kernels import rows, teams, transposed
 from cuonnx.kernels.elements import Elements
 from cuonnx.kernels.source import (
     BLOCK,
@@ -35,7 +35,8 @@ def generate(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) ->
     ways: list[Callable[[Scope], Kernel]] = [partial(_pointwise, fusion, lanes)]
     inner = fusion.columns or fusion.axes[1:][-1:]
     if fusion.reductions:
-        ways = [partial(rows.generate, fusion, target, lanes, held) for held in rows.HELD]
+        ways = [partial(rows.generate, fusion, target, lanes, share) for share in teams.SHARES]
+        inner = [*inner, *fusion.rows[-1:]] if rows.team_axis(fusion) == "y" else inner
     elif sides := transposed.find_sides(fusion, storage):
         ways = [partial(transposed.generate, fusion, storage, sides, t) for t in transposed.TILES]
         inner = sides.across + sides.along
@@ -55,28 +56,34 @@ def generate(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) ->
 
 
 def _pointwise(fusion: Fusion, lanes: int, scope: Scope) -> Kernel:
-    """A thread takes one run of elements. Buffers are padded, so the last run may overhang."""
-    count = fusion.root.size
-    elements = Elements(fusion, scope, lanes)
-    position = expr.of(Symbol("run", extent=expr.ceil_divide(count, lanes))) * lanes + elements.lane
-    packs, stores = elements.stores(fusion.stores, split_among(fusion.axes, position))
-    row, chunk, lane = elements.end_pass()
-    work = [*row, *chunk, *packs, *elements.each_lane(lane), *stores]
-    if content(scope.narrowed(count)) % lanes:
-        # A test for each lane would make its loads wait for those of the lane before.
-        tested = block(f"if ({scope.index(position)} < {scope.index(count)})", lane)
-        last = [*row, *chunk, *packs, *elements.each_lane(tested), *stores]
-        whole = f"if (run < {scope.index(count // lanes)})"
-        work = [*block(whole, work), *block("else", last)]
+    """A thread takes one run of elements. Those after the last whole run get a thread each."""
+    count, spell = fusion.root.size, scope.index
+    checks: list[str] = []
+
+    def computing(name: str, lanes: int) -> list[str]:
+        elements = Elements(fusion, scope, lanes, loops=("row", name))
+        elements.checks = checks
+        first = expr.variable(name, expr.ceil_divide(count, lanes)) * lanes
+        at = split_among(fusion.axes, first + elements.lane)
+        packs, stores = elements.stores(fusion.stores, at)
+        row, chunk, lane = elements.end_pass()
+        return [*row, *chunk, *packs, *elements.each_lane(lane), *stores]
+
+    work, whole = computing("run", lanes), spell(count // lanes)
+    spare = lanes - 1 if content(scope.narrowed(count)) % lanes else 0
+    place = f"run + {spare} * {whole}" if spare else f"run * {lanes}"
+    if spare:
+        rest = [f"const Index place = {place};", *computing("place", 1)]
+        work = [*block(f"if (run < {whole})", work), *block("else", rest)]
     body = [
         "const Index run = Index(blockIdx.x) * blockDim.x + threadIdx.x;",
-        *wait_or_leave(f"run * {lanes} >= {scope.index(count)}", count),
+        *wait_or_leave(f"{place} >= {spell(count)}", count),
         *work,
     ]
 
     def geometry(capacity: Capacity) -> Geometry:
-        runs = -(-capacity(count) // lanes)
-        return Geometry(-(-runs // block_size(runs)), block_size(runs))
+        threads = capacity(count) // lanes + spare
+        return Geometry(-(-threads // block_size(threads)), block_size(threads))
 
     code = scope.function("fused.cuh", "pointwise", BLOCK, body)
-    return Kernel(code, scope.buffers, [count], geometry, elements.checks)
+    return Kernel(code, scope.buffers, [count], geometry, checks)

@@ -19,14 +19,13 @@ from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import computed
 from cuonnx.ir.expr import Dim, Symbol, content, product
 from cuonnx.ir.indexing import Index, extents, flatten, split_among, substituted
-from cuonnx.ir.scalars import REDUCTIONS, SCALARS
+from cuonnx.ir.scalars import SCALARS
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels import teams
-from cuonnx.kernels.elements import Elements, Level, Value
-from cuonnx.kernels.source import C_TYPES, WAIT, Kernel, Scope, block, combiner, literal
-from cuonnx.kernels.teams import FEWEST_HELD, IN_FLIGHT, Teams
+from cuonnx.kernels.elements import Elements, Level, Value, each_lane
+from cuonnx.kernels.source import C_TYPES, WAIT, Kernel, Scope, block, combiner, identity
+from cuonnx.kernels.teams import FEWEST_HELD, IN_FLIGHT, Share, Teams
 
-HELD = (32, 16, 64, 0)  # elements of a row that a thread keeps in registers; the first is the usual
 _LONGEST_IN_HALVES = 1024  # Past this, to hold a free length is slower than to read it again.
 _ANY = 2**30
 _SHORTEST_REALIGNED = 512  # A shorter row is mostly ends and spare runs.
@@ -40,35 +39,51 @@ class _Rows:
     checks: list[str] = field(default_factory=list)
 
     @property
+    def step(self) -> int:
+        """The rows that the variable `row` counts as one: a team's, if they divide evenly."""
+        abreast = self.teams.abreast
+        return 1 if content(self.scope.narrowed(self.teams.count)) % abreast else abreast
+
+    @property
+    def last(self) -> Dim:
+        """The greatest value of `row`. The last team may share some rows with the one before."""
+        return self.teams.count // self.step - self.teams.abreast // self.step
+
+    @property
     def row(self) -> Dim:
-        return expr.variable("row", self.teams.count)
+        """The first of a team."""
+        return expr.variable("row", self.last + 1) * self.step
 
 
-def generate(fusion: Fusion, target: Target, widest: int, held: int, scope: Scope) -> Kernel:
+def generate(fusion: Fusion, target: Target, widest: int, share: Share, scope: Scope) -> Kernel:
     """`widest` is the most elements that one instruction can load."""
     sizes = [*map(scope.narrowed, extents(fusion.columns or []))]
-    length, axis = product(sizes), _axis(fusion)
+    length, axis = product(sizes), team_axis(fusion)
     lanes = math.gcd(widest, content(sizes[-1])) if sizes and axis == "x" else 1
     rereads = len(fusion.reductions) > 1 or bool(_stored_whole(fusion))
     blocks = teams.LARGEST_CLUSTER if rereads and target.architecture == 90 else 1
+    abreast = _abreast(fusion, widest, scope) if share.ample and axis == "y" else 1
     team = None
-    if held and isinstance(length, int):
-        team = teams.holding_team(length, axis, held, blocks)
+    if share.held and isinstance(length, int):
+        team = teams.holding_team(length, axis, share._replace(held=share.held // abreast), blocks)
     realigns = lanes < widest and _lies_densely(fusion)
     longest = 0 if not rereads else _LONGEST_IN_HALVES if realigns and widest == 8 else _ANY
     count, runs = product(extents(fusion.rows)), length // lanes
-    rows = _Rows(fusion, scope, Teams(count, length, axis, team, longest))
+    rows = _Rows(fusion, scope, Teams(count, length, axis, team, longest, abreast))
 
     def holding(chunks: int) -> list[str]:
         return _passes(rows, [_Stretch(rows, runs, lanes, chunks, holds=True)])
 
     def streaming() -> list[str]:
-        return _passes(rows, [_Stretch(rows, runs, lanes, max(2, IN_FLIGHT // lanes))])
+        return _passes(rows, [_Stretch(rows, runs, lanes, max(2, IN_FLIGHT // lanes // abreast))])
 
     if team:
-        is_ragged = realigns and int(length) >= _SHORTEST_REALIGNED and length % widest != 0
-        chunks = -(-int(length // widest if is_ragged else runs) // math.prod(team))
-        work = _around_aligned_runs(rows, widest, chunks) if is_ragged else holding(chunks)
+        threads = math.prod(team)
+        width = min(widest, max(2, threads // 4))  # There must be a thread for each of the ends.
+        shortest = 2 * width if share.ample else _SHORTEST_REALIGNED
+        is_ragged = realigns and int(length) >= shortest and length % width != 0
+        chunks = -(-int(length // width if is_ragged else runs) // threads)
+        work = _around_aligned_runs(rows, width, chunks) if is_ragged else holding(chunks)
     else:
         work = _around_aligned_runs(rows, widest) if realigns else streaming()
     if realigns and not (team or rereads):
@@ -90,24 +105,27 @@ def generate(fusion: Fusion, target: Target, widest: int, held: int, scope: Scop
     return Kernel(code, scope.buffers, [count, length], rows.teams.geometry, rows.checks)
 
 
+def _abreast(fusion: Fusion, widest: int, scope: Scope) -> int:
+    """Rows for each team along y. A warp that loads under 128 bytes at once cannot keep up."""
+    neighbours, most = scope.narrowed(product(extents(fusion.rows[-1:]))), widest // 2
+    return most if isinstance(neighbours, int) and neighbours >= most else 1
+
+
 def _head(rows: _Rows) -> list[str]:
-    axis, blocks, count, spell = (
-        rows.teams.axis,
-        rows.teams.blocks,
-        rows.teams.count,
-        rows.scope.index,
-    )
+    axis, blocks, abreast = rows.teams.axis, rows.teams.blocks, rows.teams.abreast
+    spell = rows.scope.index
     other = "x" if axis == "y" else "y"
     team = math.prod(rows.teams.fixed) if rows.teams.fixed else f"blockDim.{axis}"
     member, group = f"threadIdx.{axis}", "blockIdx.x"
     if blocks > 1:
         member, group = f"{group} % {blocks} * blockDim.x + {member}", f"{group} / {blocks}"
+    wanted = f"(first + threadIdx.{other}) * {abreast // rows.step}"
     return [
         f"const int team = {team}, member = {member};",
         f"const Index first = Index({group}) * blockDim.{other};",
-        f"if (first >= {spell(count)}) return;",
+        f"if (first * {abreast} >= {spell(rows.teams.count)}) return;",
         "// Spare teams repeat the last row, so that every thread reaches every barrier.",
-        f"const Index row = lesser_of<Index>(first + threadIdx.{other}, {spell(count - 1)});",
+        f"const Index row = lesser_of<Index>({wanted}, {spell(rows.last)});",
     ]
 
 
@@ -131,17 +149,22 @@ def _around_aligned_runs(rows: _Rows, lanes: int, held: int = 0) -> list[str]:
 
 
 def _passes(rows: _Rows, stretches: Sequence[_Stretch]) -> list[str]:
-    lines, axis, blocks = [], rows.teams.axis, rows.teams.blocks
+    lines, axis, blocks, abreast = [], rows.teams.axis, rows.teams.blocks, rows.teams.abreast
     for n, (x, index) in enumerate(reversed(rows.fusion.reductions.items())):
         assert isinstance(x.op, p.Reduce)
         name, function = f"r{n}", x.op.function
-        lines.append(f"{C_TYPES[computed(x.dtype)]} {name} = {_identity(x)};")
+        kind, nothing = C_TYPES[computed(x.dtype)], identity(function, x.dtype)
+        if abreast > 1:
+            lines.append(f"{kind} {name}[] = {{{', '.join([nothing] * abreast)}}};")
+            name += "[lane]"
+        else:
+            lines.append(f"{kind} {name} = {nothing};")
         for stretch in stretches:
             lines += stretch.reduce(x, index, name, is_first=n == 0)
         combine = f"reduce_along_{axis}({name}, team"
         if blocks > 1:
             combine = f"reduce_in_cluster<{blocks}>({name}, {n}"
-        lines.append(f"{name} = {combine}, {combiner(function, x.dtype)});")
+        lines += each_lane(abreast, [f"{name} = {combine}, {combiner(function, x.dtype)});"])
     lines += stretches[0].store_once()
     lines += (line for stretch in stretches for line in stretch.store_whole())
     return [*(line for stretch in stretches for line in stretch.preamble()), WAIT, *lines]
@@ -162,19 +185,15 @@ class _Stretch:
         gap: tuple[Dim, Dim] | None = None,
     ) -> None:
         """They begin at the column `offset`. A `gap` is the first one left out, and how many."""
-        self._rows, self._runs, self._chunks, self._holds, self._gap = (
-            rows,
-            runs,
-            chunks,
-            holds,
-            gap,
-        )
-        fusion, prefix = rows.fusion, "e" if gap else "v"
-        elements = Elements(fusion, rows.scope, lanes, chunks, loads_early=holds, prefix=prefix)
+        self._rows, self._runs, self._chunks = rows, runs, chunks
+        self._holds, self._gap, self._is_abreast = holds, gap, rows.teams.abreast > 1
+        fusion, width, prefix = rows.fusion, lanes * rows.teams.abreast, "e" if gap else "v"
+        elements = Elements(fusion, rows.scope, width, chunks, loads_early=holds, prefix=prefix)
         self._elements, elements.checks = elements, rows.checks
         run = expr.of(Symbol("run", extent=runs + gap[1] if gap else runs))
-        self._at = split_among(fusion.rows, rows.row)
-        self._at |= split_among(fusion.columns or [], offset + run * lanes + elements.lane)
+        down, along = (elements.lane, 0) if self._is_abreast else (0, elements.lane)
+        self._at = split_among(fusion.rows, rows.row + down)
+        self._at |= split_among(fusion.columns or [], offset + run * lanes + along)
 
     def preamble(self) -> list[str]:
         elements = self._elements
@@ -189,21 +208,25 @@ class _Stretch:
         combine = SCALARS[x.op.function].cuda.format
         step = f"if (inside) {name} = {combine(name, term.text)};"
         if self._rows.teams.fixed:  # There the `if` becomes a branch, which holds up later loads.
-            counted = f"({C_TYPES[computed(x.dtype)]})(inside ? {term.text} : {_identity(x)})"
+            nothing = identity(x.op.function, x.dtype)
+            counted = f"({C_TYPES[computed(x.dtype)]})(inside ? {term.text} : {nothing})"
             step = f"{name} = {combine(name, counted)};"
         work = chunk + elements.each_lane([*lane, step])
-        elements.given[x] = Value(name, Level.ROW)
+        elements.given[x] = Value(name, Level.LANE if self._is_abreast else Level.ROW)
         if not self._holds:
             elements.forget()
         return before + self._along(self._each_chunk(work, skips=self._holds and not is_first))
 
     def store_once(self) -> list[str]:
-        fusion, scope, lines = self._rows.fusion, self._rows.scope, []
+        elements, fusion, scope, lines = self._elements, self._rows.fusion, self._rows.scope, []
         for x in (x for x in fusion.stores if x not in _stored_whole(fusion)):
             index = substituted(fusion.stores[x], self._at)
             target = f"{scope.pointer(x)}[{scope.index(flatten(index, x.shape))}]"
-            lines.append(f"if (member == 0) {target} = {self._elements.value(x, index).text};")
-        return self._elements.end_pass()[Level.ROW] + lines
+            lines.append(f"if (member == 0) {target} = {elements.value(x, index).text};")
+        before, _, lane = elements.end_pass()
+        if self._is_abreast and lines:  # The next pass may look for these values in any chunk.
+            lines = elements.each_chunk(elements.each_lane(lane + block("if (chunk == 0)", lines)))
+        return before + lines
 
     def store_whole(self) -> list[str]:
         elements, fusion = self._elements, self._rows.fusion
@@ -239,11 +262,6 @@ class _Stretch:
         return self._elements.each_chunk([*head, *lines])
 
 
-def _identity(x: Tensor) -> str:
-    assert isinstance(x.op, p.Reduce)
-    return literal(REDUCTIONS[x.op.function].identity(x.dtype), x.dtype)
-
-
 def _stored_whole(fusion: Fusion) -> list[Tensor]:
     """The stores that have an element for each column, and not just one for each row."""
     columns = fusion.columns or []
@@ -262,7 +280,7 @@ def _lies_densely(fusion: Fusion) -> bool:
     )
 
 
-def _axis(fusion: Fusion) -> Literal["x", "y"]:
+def team_axis(fusion: Fusion) -> Literal["x", "y"]:
     """Rows are neighbours in memory if the first reduction leaves the innermost axis alone."""
     x = next(reversed(fusion.reductions))
     assert isinstance(x.op, p.Reduce)

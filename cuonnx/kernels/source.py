@@ -16,7 +16,7 @@ import numpy as np
 from cuonnx.ir import expr
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, computed
 from cuonnx.ir.expr import Atom, Dim, Symbol
-from cuonnx.ir.scalars import SCALARS
+from cuonnx.ir.scalars import REDUCTIONS, SCALARS
 from cuonnx.ir.tensor import Tensor
 
 Capacity: TypeAlias = Callable[[Dim], int]  # the most that a size can be, within a bucket
@@ -164,6 +164,11 @@ def literal(value: float, dtype: DType) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
+def identity(function: str, dtype: DType) -> str:
+    """What one of the REDUCTIONS makes of no values."""
+    return literal(REDUCTIONS[function].identity(dtype), dtype)
+
+
 def combiner(function: str, dtype: DType) -> str:
     """One of the REDUCTIONS as a C++ function of two values."""
     kind = C_TYPES[computed(dtype)]
@@ -259,6 +264,11 @@ def block_size(threads: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
+
+
+def unrolled(variable: str, count: int, lines: Iterable[str]) -> list[str]:
+    head = f"for (int {variable} = 0; {variable} < {count}; ++{variable})"
+    return ["#pragma unroll", *block(head, lines)]
 
 
 def indented(lines: Iterable[str]) -> list[str]:

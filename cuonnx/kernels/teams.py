@@ -16,8 +16,21 @@ IN_FLIGHT = 16  # elements that a thread loads at once, where the length is free
 STREAMED = 32  # elements for each thread of a row that is not held
 _NARROWEST = 8  # threads; fewer would each store to a sector of memory that they cannot fill
 _LONE_BLOCK = 512  # the most threads that hold a row faster than a cluster does
-_HOLDING_BLOCK = 256  # Some such blocks can load while others on their processor compute.
-_NEIGHBOURS = 32  # rows of a block, if its teams lie along y
+_HELD_BY_BLOCK = 8192  # elements; some such blocks load while others on their processor compute
+_NEIGHBOURS = 32  # teams of a block, if they lie along y
+
+
+class Share(NamedTuple):
+    """How much work a thread gets."""
+
+    held: int  # the most elements that it keeps in registers
+    # Few threads with wide loads suit a full card. A short row is then not thinned out over a
+    # warp, and a team that lies along y takes several rows abreast.
+    ample: bool = False
+
+
+# The first is the usual one.
+SHARES = (*map(Share, (32, 16, 64, 0)), *(Share(held, ample=True) for held in (16, 32, 64)))
 
 
 class Team(NamedTuple):
@@ -32,6 +45,7 @@ class Teams:
     axis: Literal["x", "y"]  # of a block, along which a team lies
     fixed: Team | None  # if it is the same in every call
     longest_held: int  # or else, the length past which each thread gets `STREAMED` elements
+    abreast: int  # rows of one team
 
     @property
     def blocks(self) -> int:
@@ -39,7 +53,7 @@ class Teams:
         return self.fixed.blocks if self.fixed else 1
 
     def geometry(self, capacity: Capacity) -> Geometry:
-        count = capacity(self.count)
+        count = -(-capacity(self.count) // self.abreast)
         threads = self.fixed.threads if self.fixed else self._free_threads(capacity(self.length))
         teams = block_size(count * threads) // threads
         if self.axis == "y":
@@ -55,12 +69,12 @@ class Teams:
         return _threads(length, fewest, most, self.axis)
 
 
-def holding_team(length: int, axis: str, held: int, most_blocks: int) -> Team | None:
-    """One that keeps a row in its registers, at most `held` elements to a thread."""
-    blocks = 1
+def holding_team(length: int, axis: str, share: Share, most_blocks: int) -> Team | None:
+    """One that keeps a row in its registers."""
+    held, blocks = share.held, 1
     if axis == "x" and length > held * _LONE_BLOCK:
-        blocks = min(-(-length // (held * _HOLDING_BLOCK)), most_blocks)
-    threads = _threads(-(-length // blocks), FEWEST_HELD, held, axis)
+        blocks = min(-(-length // _HELD_BY_BLOCK), most_blocks)
+    threads = _threads(-(-length // blocks), held if share.ample else FEWEST_HELD, held, axis)
     return Team(threads, blocks) if 0 < length <= held * threads * blocks else None
 
 

@@ -6,6 +6,7 @@ A block takes a tile. Its threads lie `across` the tile to load it into shared m
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from cuonnx.compiler.fusion import Fusion
 from cuonnx.ir import expr
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType, computed
-from cuonnx.ir.expr import Dim, Symbol, ceil_divide, hint, product, variable
+from cuonnx.ir.expr import Dim, Symbol, ceil_divide, content, hint, product, variable
 from cuonnx.ir.indexing import Index, extents, flatten, split_among, unflatten
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.elements import Elements, Level, Value
@@ -24,6 +25,7 @@ from cuonnx.kernels.source import (
     Scope,
     block,
     power_of_two,
+    unrolled,
     wait_or_leave,
 )
 
@@ -64,11 +66,11 @@ def generate(
 ) -> Kernel:
     others = [axis for axis in fusion.axes if axis not in sides.across + sides.along]
     width, height = (product(extents(side)) for side in sides)
-    wide, high = tile.fitted(scope.narrowed(width), scope.narrowed(height))
+    wide, high = tile = tile.fitted(scope.narrowed(width), scope.narrowed(height))
     grid = (product(extents(others)), ceil_divide(width, wide), ceil_divide(height, high))
     count = product(grid)
 
-    elements = _Staged(fusion, scope, storage, wide, high)
+    elements = _Staged(fusion, scope, storage, tile, width)
     outer, left, top = unflatten(variable("tile", count), grid)
     at = split_among(others, outer)
     at |= split_among(sides.across, variable("across", width))
@@ -78,18 +80,24 @@ def generate(
     elements.stores(fusion.stores, at)
     storing = elements.end_pass()[Level.LANE]
 
-    def each_place(lines: list[str], *, x_first: bool) -> list[str]:
-        side = wide if x_first else high
-        first = f"threadIdx.x % {side}"
+    def each_place(lines: list[str], *, x_first: bool, lanes: int = 1) -> list[str]:
+        side = (wide if x_first else high) // lanes
+        first = f"threadIdx.x % {side} * {lanes}"
         second = f"threadIdx.x / {side} + chunk * {_BLOCK // side}"
         x, y = (first, second) if x_first else (second, first)
-        return elements.each_chunk([f"const int x = {x}, y = {y};", *lines])
+        chunks = wide * high // lanes // _BLOCK
+        return unrolled("chunk", chunks, [f"const int x = {x}, y = {y};", *lines])
 
-    # Behind a test, loads would take turns. So places past an edge repeat the last one inside it.
-    nearest = [
-        f"const Index across = lesser_of<Index>(left + x, {scope.index(width - 1)});",
-        f"const Index along = lesser_of<Index>(top + y, {scope.index(height - 1)});",
-    ]
+    def nearest(lanes: int) -> list[str]:
+        """Behind a test, loads would take turns. So places past an edge repeat the last one."""
+        return [
+            f"const Index across = lesser_of<Index>(left + x, {scope.index(width - lanes)});",
+            f"const Index along = lesser_of<Index>(top + y, {scope.index(height - 1)});",
+        ]
+
+    filling = []
+    for fill, lanes in elements.fills.items():
+        filling += each_place([*nearest(lanes), fill], x_first=True, lanes=lanes)
     inside = f"if (across < {scope.index(width)} && along < {scope.index(height)})"
     storing = ["const Index across = left + x, along = top + y;", *block(inside, storing)]
     body = [
@@ -97,10 +105,10 @@ def generate(
         *wait_or_leave(f"tile >= {scope.index(count)}", count),
         f"const Index left = {scope.index(left * wide)}, top = {scope.index(top * high)};",
         *elements.registers,
-        *each_place(nearest + elements.fills, x_first=True),
+        *filling,
         "__syncthreads();",
         *before,
-        *each_place(nearest + computing, x_first=False),
+        *each_place(nearest(1) + computing, x_first=False),
         *each_place(storing, x_first=False),
     ]
     code = scope.function("fused.cuh", "transposed", _BLOCK, body)
@@ -113,25 +121,29 @@ class _Staged(Elements):
     """What is contiguous across a tile comes by way of shared memory, while there is room."""
 
     def __init__(
-        self, fusion: Fusion, scope: Scope, storage: Mapping[Tensor, DType], wide: int, high: int
+        self, fusion: Fusion, scope: Scope, storage: Mapping[Tensor, DType], tile: Tile, width: Dim
     ) -> None:
-        super().__init__(fusion, scope, 1, wide * high // _BLOCK, loops=("tile", "along"))
+        super().__init__(fusion, scope, 1, tile.wide * tile.high // _BLOCK, loops=("tile", "along"))
         self._levels["across"], scope.variables["across"] = Level.CHUNK, "across"
-        self.fills: list[str] = []
-        self._storage, self._tile, self._room = storage, (wide, high), _SHARED_BYTES
+        self.fills: dict[str, int] = {}  # statements, and the elements that each moves
+        self._storage, self._tile, self._width, self._room = storage, tile, width, _SHARED_BYTES
 
     def _load(self, x: Tensor, index: Index) -> Value:
         scope, address, (wide, high) = self._scope, flatten(index, x.shape), self._tile
         itemsize = self._storage[x].itemsize
-        pitch = wide + max(1, 4 // itemsize)  # A column is then spread over all the banks.
+        word = max(1, 4 // itemsize)  # in elements
+        pitch = wide + word  # A column is then spread over all the banks.
         size = high * pitch * itemsize
         transposes = _stride(address, "across") == 1 and "along" in expr.symbols(address)
         if not transposes or self.depends_on_data(address) or size > self._room:
             return super()._load(x, index)
         self._room -= size
-        name = f"tile{len(self.fills)}"
-        self.registers.append(f"__shared__ {scope.stored_type(x)} {name}[{high}][{pitch}];")
-        self.fills.append(f"{name}[y][x] = {scope.pointer(x)}[{scope.index(address)}];")
+        steps = (address - variable("across", self._width), self._width)
+        lanes = math.gcd(word, *(content(scope.narrowed(step)) for step in steps))
+        name, kind = f"tile{len(self.fills)}", scope.stored_type(x)
+        self.registers.append(f"alignas(8) __shared__ {kind} {name}[{high}][{pitch}];")
+        load = f"Pack<{kind}, {lanes}>::load({scope.pointer(x)} + {scope.index(address)})"
+        self.fills[f"{load}.store(&{name}[y][x]);"] = lanes
         return self._define(C_TYPES[computed(x.dtype)], f"{name}[y][x]", Level.CHUNK)
 
 

@@ -19,6 +19,13 @@ def test_a_length_that_is_no_whole_number_of_wide_loads(kind):
         assert_close(session.run(None, {"x": x})[0], np.diff(x), 0)
 
 
+@pytest.mark.parametrize("count", [7, 8, 15, 1017, 1023, 1025])
+def test_each_element_after_the_last_wide_load_has_a_thread(count):
+    session = open_session(f"g (float16[{count}] x) => (float16[] y) {{ y = Neg(x) }}")
+    x = normal(count, "f2")
+    assert_close(session.run(None, {"x": x})[0], -x, 0)
+
+
 def test_the_spare_lanes_of_the_last_load_check_no_index():
     session = open_session(
         parse("g (int64[N] i) => (float[] y) { y = Gather(w, i) }", w=np.arange(99, dtype="f"))

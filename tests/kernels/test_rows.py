@@ -154,3 +154,49 @@ def test_a_held_row_counts_each_element_once_wherever_it_begins(kind, dtype, row
     x = np.random.default_rng(0).choice([-1, 1], (9, *row))
     (y,) = open_session(model).run(None, {"x": x.astype(dtype)})
     assert_close(y, (x + x.sum((1, 2), keepdims=True)).astype(dtype), 0)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("float", "f4")])
+@pytest.mark.parametrize("length", [3, 5, 49, 65, 96, 197, 258, 511, 513])
+def test_every_rival_counts_each_element_of_a_row_once(kind, dtype, length, monkeypatch):
+    monkeypatch.setattr(ways, "LEAST_TUNED", 0)
+    session = open_session(f"""g ({kind}[N,{length}] x) => ({kind}[] y) <int64[1] a = {{1}}> {{
+        total = ReduceSum(x, a)  y = Add(x, total)
+    }}""")
+    rng, sources = np.random.default_rng(0), set()
+    for _ in each_rival(session, {"x": np.zeros((9, length), dtype)}, monkeypatch):
+        x = rng.choice([-1, 1], (9, length)).astype(dtype)
+        assert_close(session.run(None, {"x": x})[0], x + x.sum(1, keepdims=True), 0)
+        sources.update(code.text for code in latest_codes(session))
+    assert length % 2 == 0 or length < 5 or any("leaving_out" in text for text in sources)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("float", "f4")])
+@pytest.mark.parametrize(
+    ("declared", "shape"),
+    [
+        ("N,19,132", (3, 19, 132)),
+        ("N,C,W", (3, 19, 131)),
+        ("N,C,W", (2, 600, 36)),
+        ("4,600,W", (4, 600, 5)),
+        ("N,7,W", (1, 7, 4)),
+        ("N,7,W", (1, 7, 1)),
+    ],
+)
+def test_every_rival_keeps_rows_that_go_abreast_apart(kind, dtype, declared, shape, monkeypatch):
+    monkeypatch.setattr(ways, "LEAST_TUNED", 0)
+    n, _, w = declared.split(",")
+    session = open_session(f"""g ({kind}[{declared}] x, {kind}[{n},1,{w}] s)
+        => ({kind}[] scaled, {kind}[] y) <int64[1] a = {{1}}> {{
+        total = ReduceSum(x, a)  scaled = Mul(total, s)  b = Add(x, scaled)
+        most = ReduceMax(b, a)  y = Sub(b, most)
+    }}""")
+    rng, sources = np.random.default_rng(0), set()
+    s = rng.integers(-2, 3, (shape[0], 1, shape[2])).astype(dtype)
+    for _ in each_rival(session, {"x": np.zeros(shape, dtype), "s": s}, monkeypatch):
+        x = rng.integers(-2, 3, shape).astype(dtype)
+        scaled, y = session.run(None, {"x": x, "s": s})
+        assert_close(scaled, x.sum(1, keepdims=True) * s, 0)
+        assert_close(y, x - x.max(1, keepdims=True), 0)
+        sources.update(code.text for code in latest_codes(session))
+    assert any("r0[lane]" in text for text in sources) == (shape[2] > 1)

@@ -50,6 +50,23 @@ def test_more_operands_than_shared_memory_holds_and_some_that_are_not_transposed
     assert kernels(session) == ["transposed"]
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("int8", "i1")])
+@pytest.mark.parametrize(
+    ("first", "last", "width", "lanes"),
+    [(0, 72, 72, 4), (2, 72, 72, 2), (0, 71, 72, 1), (0, 70, 71, 1), (1, 71, 72, 1)],
+)
+def test_narrow_elements_load_in_words_where_every_row_allows_it(
+    kind, dtype, first, last, width, lanes
+):
+    session = open_session(f"""g ({kind}[N,{width}] x) => ({kind}[] y)
+        <int64[1] first = {{{first}}}, int64[1] last = {{{last}}}, int64[1] one = {{1}}> {{
+        part = Slice(x, first, last, one)  y = Transpose(part)
+    }}""")
+    x = normal((131, width), dtype, scale=30)
+    assert_close(session.run(None, {"x": x})[0], x[:, first:last].T, 0)
+    assert f", {min(lanes, 4 // x.itemsize)}>::load" in latest_codes(session)[0].text
+
+
 def test_a_transpose_of_gathered_rows():
     session = open_session(
         "g (float[M,N] x, int64[K] i) => (float[] y) { rows = Gather(x, i)  y = Transpose(rows) }"
@@ -79,7 +96,7 @@ def test_every_rival_serves_a_side_that_has_become_short(shape, monkeypatch):
     monkeypatch.setattr(ways, "LEAST_TUNED", 0)
     session = open_session("g (float16[A,B] x) => (float16[] y) { y = Transpose(x) }")
     session.run(None, {"x": normal((40, 40), "f2")})
-    for seed, _ in enumerate(each_rival(session, {"x": np.zeros(shape, "f2")}, monkeypatch)):
-        x = normal(shape, "f2", seed)
+    x = normal(shape, "f2")
+    for _ in each_rival(session, {"x": x}, monkeypatch):
         assert_close(session.run(None, {"x": x})[0], x.T, 0)
     assert kernels(session) == ["transposed"]
