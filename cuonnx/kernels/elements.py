@@ -152,7 +152,10 @@ class Elements:
     def _pad(self, x: Tensor, index: Index, starts: Index) -> Value:
         source, fill = x.args
         wanted = [i + start for i, start in zip(index, starts, strict=True)]
-        nearest = tuple(map(self._nearest, wanted, source.shape))
+        nearest = tuple(
+            i if (start, size) == (0, padded) else self._nearest(i, size)
+            for i, start, size, padded in zip(wanted, starts, source.shape, x.shape, strict=True)
+        )
         misses = [a - b for a, b in zip(wanted, nearest, strict=True) if a != b]
         inside = self.value(source, nearest)
         if not misses:

@@ -29,19 +29,20 @@ from cuonnx.kernels.source import (
 
 
 def generate(fusion: Fusion, storage: Mapping[Tensor, DType], target: Target) -> Chain:
-    """Its rivals share the work out differently, and know the sizes that decide on wide loads."""
+    """Its rivals share the work out differently, and know the sizes that tell on their speed."""
     types = {storage[x] for x in (*fusion.reads, *fusion.writes)}
     lanes = min(8, 16 // min(dtype.itemsize for dtype in (types & FLOATS or types)))
     ways: list[Callable[[Scope], Kernel]] = [partial(_pointwise, fusion, lanes)]
-    inner = fusion.columns or fusion.axes[1:][-1:]
+    telling = fusion.axes  # A bucket's spare blocks cost such short threads up to a tenth.
     if fusion.reductions:
         ways = [partial(rows.generate, fusion, target, lanes, share) for share in teams.SHARES]
-        inner = [*inner, *fusion.rows[-1:]] if rows.team_axis(fusion) == "y" else inner
+        neighbours = fusion.rows[-1:] if rows.team_axis(fusion) == "y" else []
+        telling = (fusion.columns or []) + neighbours
     elif sides := transposed.find_sides(fusion, storage):
         ways = [partial(transposed.generate, fusion, storage, sides, t) for t in transposed.TILES]
-        inner = sides.across + sides.along
+        telling = sides.across + sides.along
     kernel = ways[0](Scope(storage, fusion.writes))
-    symbols = sorted(expr.symbols(product(extents(inner))))
+    symbols = sorted(expr.symbols(product(extents(telling))))
 
     @lru_cache(maxsize=256)
     def rivals(*values: int) -> list[Kernel]:
