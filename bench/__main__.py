@@ -52,7 +52,7 @@ def rounds(
     """torch's jobs end before the others begin, so that all fit in 80 GB of GPU memory."""
     fixed = [] if "fixed" in skip else [v for v in FIXED if v.model in models]
     started = [] if "start" in skip else [v for v in STARTED if v.model in models]
-    workers = {}
+    workers = {"card before": Worker(jobs.card_rate)} if fixed else {}
     for variant in [] if "torch" in skip else fixed:
         for batch in jobs.BATCHES:
             workers[f"torch {variant} {batch}"] = Worker(jobs.torch_fixed, variant, batch, work)
@@ -64,6 +64,8 @@ def rounds(
     for variant in fixed:
         workers[f"cuonnx {variant}"] = Worker(jobs.cuonnx_fixed, variant, work)
         workers[f"onnxruntime {variant}"] = Worker(jobs.onnxruntime_fixed, variant, work)
+    if fixed:
+        workers["card after"] = Worker(jobs.card_rate)
     for variant in started:
         for name, engine in (
             ("cold", "cuonnx"),

@@ -47,6 +47,24 @@ def build(variant: Variant, work: Path):
     return {}
 
 
+def card_rate():
+    """What the card sustains on large fp16 products, which shows whether it is being throttled."""
+    if card() == "no GPU":
+        raise engines.Missing("no GPU")
+    import cupy
+
+    side = 8192
+    a, b, c = cupy.random.default_rng(0).standard_normal((3, side, side), dtype="f4").astype("f2")
+
+    def multiply() -> None:
+        cupy.dot(a, b, out=c)
+        cupy.cuda.Device().synchronize()
+
+    multiply()
+    yield
+    return {"TFLOP/s": round(2 * side**3 / median_ms(multiply, least=1000) / 1e9)}
+
+
 def cuonnx_fixed(variant: Variant, work: Path):
     session = engines.open_session(engines.library("cuonnx"), variant.path(work))
     for batch in reversed(BATCHES):

@@ -125,9 +125,11 @@ def tables(results: dict) -> str:
     ]
     cpu = [at("cuonnx cpu", "cores"), at("cuonnx cpu", "ms"), at("onnxruntime cpu", "ms")]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    before, after = (at(f"card {when}", "TFLOP/s") for when in ("before", "after"))
     sections = [
         f"Measured on {results['date']}, on one {results['card']}, with {versions}.",
-        "### Fixed shapes\n\nMedian milliseconds. The last four columns keep the data on the GPU.",
+        "### Fixed shapes\n\nMedian milliseconds. The last four columns keep the data on the GPU.\n"
+        f"The card's own rate in TFLOP/s was {before} before these rows and {after} after them.",
         table(
             "Model|Type|Batch|cuonnx `run`|onnxruntime `run`|Gain|"
             "cuonnx|onnxruntime tuned|torch.compile|Gain on the best",

@@ -19,6 +19,12 @@ def test_a_peer_that_is_missing_or_wrong_gets_no_figure_and_no_ratio():
     assert "| BERT-base | fp16 | 1 | 1.00 | 4.00 | **4.00x** | 0.50 | wrong | missing |  |" in text
 
 
+def test_the_fixed_shapes_stand_beside_the_rate_of_their_card():
+    jobs = {"card before": {"TFLOP/s": 650}, "card after": {"TFLOP/s": 170}}
+    text = report.tables({"date": "", "card": "", "versions": {}, "jobs": jobs})
+    assert "650 before these rows and 170 after" in text
+
+
 def test_each_job_is_kept_at_once_beside_those_of_the_same_setting(tmp_path):
     store, page = tmp_path / "results.json", tmp_path / "page.md"
     store.write_text('{"date": "earlier", "jobs": {"cuonnx pages": {"seconds": 9.0}}}')
