@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cuonnx.compiler.passes import (
     attention,
+    attention_spans,
     convolutions,
     layout,
     matmuls,
@@ -30,6 +31,7 @@ def compile_plan(
     """
     outputs = rewrite(outputs, lambda x, _: packing.keep_packed(x, target) or views.shorten(x))
     outputs = rewrite(outputs, lambda x, uses: attention.fuse(x, uses, target))
+    outputs = attention_spans.add_spans(outputs, target)
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower(x) or matmuls.fuse(x, uses, target))
     outputs = matmuls.merge_siblings(outputs, is_resident)
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower_integers(x, target))

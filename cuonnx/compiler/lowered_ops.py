@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cuonnx.ir.extern.conv_pool import Sliding
 from cuonnx.ir.primitives import ExternOp
@@ -90,8 +91,9 @@ class Attention(ExternOp):
     [batch, head, query, key]. The result is [batch, query, head, width], ready for the next layer.
     k and v may have fewer heads than q, each shared by adjacent query heads (GQA).
 
-    With `has_lengths`, a last operand has for each item of the batch the number of keys and values
-    that count. The rest are never read, so they may hold anything.
+    With `has_lengths`, a further operand has for each item of the batch the number of keys and values
+    that count. The rest are never read, so they may hold anything. With `has_spans`, one more sums
+    up the masks for each query; see `passes/attention_spans.py`.
     """
 
     has_kernel = True
@@ -101,3 +103,17 @@ class Attention(ExternOp):
     steps: tuple[Bias | Mask, ...]
     zeroes_nan: bool  # a row whose softmax is NaN gives zeros
     has_lengths: bool
+    has_spans: bool = False
+
+    def split(self, args: Sequence[Tensor]) -> AttentionMasks:
+        """Names the operands that follow q, k and v."""
+        rest = [*args[3:]]
+        spans = rest.pop() if self.has_spans else None
+        lengths = rest.pop() if self.has_lengths else None
+        return AttentionMasks(rest, lengths, spans)
+
+
+class AttentionMasks(NamedTuple):
+    masks: Sequence[Tensor]  # of the steps
+    lengths: Tensor | None
+    spans: Tensor | None

@@ -47,6 +47,10 @@ class Target:
     def allows_mma_in_half(self, dtype: DType) -> bool:
         return dtype in HALVES and self.allows_tensor_cores(dtype)
 
+    def has_wgmma_for(self, dtype: DType) -> bool:
+        """True if wgmma can multiply this type with either operand transposed."""
+        return self.mma == "wgmma" and dtype in HALVES
+
     def as_requested(self) -> Target:
         """Returns this Target with the features and limits of the GPU in `$CUONNX_TARGET`."""
         if not (name := os.environ.get("CUONNX_TARGET")):

@@ -20,6 +20,7 @@ struct MBarrier {
 
     void init(int count = 1) { phase = bytes = 0, missing = threads = count; }
     void arrive() { --missing, settle(); }
+    void arrive_after_copies() { cp_async_commit(), complete_copies(0), arrive(); }
     MBarrier& remote(int rank) { return *const_cast<MBarrier*>(map_shared_rank(this, rank)); }
     void arrive_remote(int rank) { remote(rank).arrive(); }
     void expect_tx(unsigned more) { bytes += more, arrive(); }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cuonnx.compiler.lowered_ops import Attention
 from cuonnx.kernels.attention import flash
 from tests.kernels.test_nvrtc import assert_compiles, sources
 from tests.support import (
@@ -14,6 +15,7 @@ from tests.support import (
     normal,
     open_session,
     parse,
+    plans,
     target_of,
     trace_count,
 )
@@ -79,13 +81,18 @@ def feeds(kind, queries, keys, width=32, value_width=None):
     }
 
 
+def attention_in(plan):
+    (x,) = (step.root for step in plan.launches if isinstance(step.root.op, Attention))
+    return x
+
+
 def check(graph, kind, calls):
     session, reference = open_session(graph, tf32=True), open_session(graph, "numpy")
     for call in calls:
         tolerance = max(FLOAT_TYPES[kind][1], 4e-3)
         assert_close(session.run(None, call)[0], reference.run(None, call)[0], tolerance)
     is_fused = target_of(session).allows_tensor_cores(FLOAT_TYPES[kind][0])
-    assert latest_kernels(session).count("attention") == is_fused
+    assert sum(name.startswith("attention") for name in latest_kernels(session)) == is_fused
     assert ("Linear" in launches(session)) != is_fused
     assert trace_count(session) == 1
     return session
@@ -104,6 +111,14 @@ def test_every_mask_at_any_lengths(kind, mask):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_head_size(kind, widths):
     check(model(kind, "additive", *widths), kind, [feeds(kind, 19, 131, *widths)])
+
+
+@pytest.mark.parametrize("widths", [(160, 160), (256, 256)], ids=str)
+def test_hopper_takes_wider_heads(widths):
+    graph, call = model("float16", "additive", *widths), feeds("float16", 19, 131, *widths)
+    session = open_session(graph)
+    assert_close(session.run(None, call)[0], open_session(graph, "numpy").run(None, call)[0], 4e-3)
+    assert ("attention" in latest_kernels(session)) == (target_of(session).mma == "wgmma")
 
 
 @pytest.mark.parametrize("mask", ["additive", "causal", "causal, padded, lowest"])
@@ -171,7 +186,8 @@ def test_batch_and_heads_may_share_an_axis_for_some_of_the_steps(middle):
     shapes |= dict.fromkeys("kv", (2, 3, 70, 16))
     call = {name: normal(shape, "f2", n, 0.5) for n, (name, shape) in enumerate(shapes.items())}
     session = check(graph, "float16", [call | {"keep": normal((2, 1, 1, 70)) > 0}])
-    assert launches(session)[0] == "Attention"  # No operand is copied.
+    (plan,) = plans(session)
+    assert all(y.base in plan.inputs.values() for y in attention_in(plan).args[:4])  # No copies.
 
 
 @pytest.mark.parametrize(("kind", "inside"), [("float16", "Half"), ("bfloat16", "float")])
@@ -228,7 +244,7 @@ def clusters(monkeypatch):
 @pytest.mark.parametrize("mask", ["additive", "boolean, guarded", "causal, padded, lowest"])
 @pytest.mark.parametrize(("kind", "width"), [("float16", 64), ("float", 24), ("float", 128)])
 def test_the_blocks_of_a_cluster_share_a_long_cache(kind, width, mask, clusters):
-    lengths = [(1, 1030), (3, 385), (37, 520), (1, 100)]
+    lengths = [(17, 1030), (18, 385), (37, 520), (17, 100)]
     session = check(model(kind, mask, width), kind, [feeds(kind, *n, width) for n in lengths])
     if target_of(session).has_clusters:
         assert {1, 8} <= set(clusters)
@@ -277,11 +293,11 @@ def test_heads_that_share_their_keys_keep_their_own_bias(groups, batch, queries,
 
 def test_heads_too_wide_for_the_kernel_are_not_repeated():
     graph = parse(
-        """g (float16[B,4,Q,256] q, float16[B,2,K,256] k, float16[B,2,K,256] v) => (float16[] y)
+        """g (float16[B,4,Q,264] q, float16[B,2,K,264] k, float16[B,2,K,264] v) => (float16[] y)
             { y = Attention(q, k, v) }""",
         opset=23,
     )
-    shapes = {"q": (2, 4, 3, 256), "k": (2, 2, 9, 256), "v": (2, 2, 9, 256)}
+    shapes = {"q": (2, 4, 3, 264), "k": (2, 2, 9, 264), "v": (2, 2, 9, 264)}
     call = {name: normal(shape, "f2", n) for n, (name, shape) in enumerate(shapes.items())}
     session = open_session(graph)
     assert_close(session.run(None, call)[0], open_session(graph, "numpy").run(None, call)[0], 4e-3)

@@ -44,7 +44,7 @@ def feeds(kind, queries, keys, lengths, rest=np.nan):
 
 
 def reads_lengths(session):
-    return any("const Index filled" in code.text for code in latest_codes(session))
+    return any("const Index keys = clamp" in code.text for code in latest_codes(session))
 
 
 @pytest.mark.parametrize("kind", ["float16", "bfloat16", "float"])

@@ -17,7 +17,7 @@ from cuonnx.compiler.passes.matching import (
 )
 from cuonnx.compiler.target import Target
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import FLOAT16, FLOAT32, FLOATS, HALVES, INT64
+from cuonnx.ir.dtypes import FLOAT16, FLOAT32, FLOATS, HALVES, INT64, DType
 from cuonnx.ir.graph import Uses
 from cuonnx.ir.origins import joint
 from cuonnx.ir.symbolic import expr
@@ -26,7 +26,6 @@ from cuonnx.ir.symbolic.indexing import Index, base_index, broadcast_index, coor
 from cuonnx.ir.tensor import Tensor, put
 
 _MAX_STEPS = 12
-_WIDTHS = range(8, 129, 8)
 
 
 @dataclass
@@ -52,8 +51,14 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
         return None
     has_kernel = target.allows_tensor_cores(x.dtype)
     # The first matmul of attention must stay as it is, until the second has been looked at.
-    may_fuse = has_kernel and any(size in _WIDTHS for size in x.args[1].shape[-2:])
-    return _as_attention(x, uses) if may_fuse else _by_group(x)
+    widths = _widths(x.dtype, target)
+    may_fuse = has_kernel and any(size in widths for size in x.args[1].shape[-2:])
+    return _as_attention(x, uses, target) if may_fuse else _by_group(x)
+
+
+def _widths(dtype: DType, target: Target) -> range:
+    """Lists the sizes of the heads that the kernels take."""
+    return range(8, 257 if target.has_wgmma_for(dtype) else 129, 8)
 
 
 def _by_group(x: Tensor) -> Tensor | None:
@@ -68,7 +73,7 @@ def _by_group(x: Tensor) -> Tensor | None:
     return Tensor(x.op, args, (*rows, x.shape[3]), x.dtype).reshaped(x.shape) * scale
 
 
-def _as_attention(x: Tensor, uses: Uses) -> Tensor | None:
+def _as_attention(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
     """Returns an Attention if `x` is `softmax(scores) @ v` and its intermediates are private."""
     weights, v = x.args
     inner: list[Tensor] = []
@@ -95,7 +100,8 @@ def _as_attention(x: Tensor, uses: Uses) -> Tensor | None:
             v = v.args[0]
         else:
             q, k = (_with_base(y, y.base.cast(FLOAT32)) for y in (q, k))
-    if q.dtype != v.dtype or any(width not in _WIDTHS for width in (q.shape[-1], v.shape[-1])):
+    widths = _widths(v.dtype, target)
+    if q.dtype != v.dtype or any(width not in widths for width in (q.shape[-1], v.shape[-1])):
         return None
     operands = [q, k.transposed, v, *scores.operands]
     operands = [y.reshaped((*scores.shape[:-2], 1, 1)[:2] + y.shape[-2:]) for y in operands]

@@ -11,30 +11,9 @@
 // split the keys of each tile, and their results are merged at the end. Where there are clusters,
 // their blocks also split the tiles of a long KV cache (flash-decoding).
 #pragma once
-#include "cluster_reduce.cuh"
-#include "smem_tile.cuh"
+#include "attention/partials.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS;
-
-// The queries or the results of a group of heads. Adjacent rows belong to the heads of one position.
-template <class T, int Group>
-struct PackedRows {
-    T* first;
-    Index pitch, head_pitch, count;
-    DEVICE T* operator[](Index row) const { return first + quotient(row, Group) * pitch + Index(UIndex(row) % Group) * head_pitch; }
-};
-
-DEVICE float exp_of_difference(float x, float row_max) {
-    // Subtract before scaling: a mask of the lowest float would overflow otherwise.
-    return quick_exp2((x - (row_max == -INFINITE ? 0.f : row_max)) * 1.44269504f);
-}
-
-// Combines the values of the four threads that share a row.
-template <class Combine>
-DEVICE float across_row(float value, Combine combine) {
-    value = combine(value, __shfl_xor_sync(~0u, value, 1));
-    return combine(value, __shfl_xor_sync(~0u, value, 2));
-}
 
 // The running state of a warp's 16 queries. A thread has a part of two of them.
 template <class T, int HeadDim, int ValueDim>
@@ -124,115 +103,32 @@ struct OnlineSoftmax {
             }
         }
     }
-};
 
-// The unnormalised result of one query over some of the keys.
-template <int ValueDim>
-struct Partial {
-    float result[ValueDim], row_max, row_sum, padding[6];
-};
-
-// 16 bytes of the output, merged from the first `count` of at most `Most` partial results.
-template <class T>
-struct Merged {
-    static constexpr int UNIT = 16 / sizeof(T);
-    float row_max = -INFINITE, row_sum = 0.f;
-    Pack<float, UNIT> acc;
-
-    template <int Most, class Locate>
-    static DEVICE Merged of(int count, unsigned column, Locate partial) {
-        SplitResults<Merged, Most> splits;
-        splits.count = count;
-        splits.for_each([&](Merged& each, int n) {
-            const auto* from = partial(n);
-            each = {from->row_max, from->row_sum, Pack<float, UNIT>::load(from->result + column)};
-        });
-        Merged all{};
-        splits.for_each([&](const Merged& each, int) { all.row_max = fmaxf(all.row_max, each.row_max); });
-        splits.for_each([&](const Merged& each, int) {
-            const float share = exp_of_difference(each.row_max, all.row_max);
-            all.row_sum += share * each.row_sum;
-#pragma unroll
-            for (int i = 0; i < UNIT; ++i) all.acc.lanes[i] += share * each.acc.lanes[i];
-        });
-        return Most == 1 ? splits.values[0] : all;
-    }
-
-    template <bool ZeroesNaN>
-    DEVICE void finish(T* to) const {
-        const float inverse = 1.f / row_sum;
-        Pack<T, UNIT> vector;
-#pragma unroll
-        for (int i = 0; i < UNIT; ++i) vector.lanes[i] = ZeroesNaN && !(row_sum > 0.f) ? 0.f : acc.lanes[i] * inverse;
-        vector.store(to);
-    }
-};
-
-// Holds each warp's results in shared memory, until they are merged and stored 16 bytes at a time.
-template <int ValueDim>
-struct Partials {
-    Partial<ValueDim> of_warps[16 * WARPS], of_block[16 * WARPS / 2];
-
-    template <class OnlineSoftmax>
-    DEVICE void put(const OnlineSoftmax& softmax) {
+    DEVICE void store(Partial<ValueDim>* rows) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            auto& row = of_warps[threadIdx.x / 32 * 16 + half * 8 + threadIdx.x % 32 / 4];
-            const float row_sum = across_row(softmax.row_sum[half], [](float a, float b) { return a + b; });
-            if (threadIdx.x % 4 == 0) row.row_max = softmax.row_max[half], row.row_sum = row_sum;
-            store_row<ValueDim>(row.result, softmax.result, half);
-        }
-    }
-
-    template <int KvWarps, bool MaySplit, bool ZeroesNaN, class T, int Group>
-    DEVICE void merge(const PackedRows<T, Group>& out, Index first_query, int split, int kv_splits) {
-        constexpr unsigned QUERIES = 16 * WARPS / KvWarps, UNIT = 16 / sizeof(T), PER_ROW = ValueDim / UNIT;
-        const auto each_vector = [&](auto work) {
-#pragma unroll
-            for (unsigned first = 0; first < QUERIES * PER_ROW; first += THREADS) {
-                const unsigned query = (first + threadIdx.x) / PER_ROW, column = (first + threadIdx.x) % PER_ROW * UNIT;
-                if (query >= QUERIES || first_query + query >= out.count) break;
-                work(query, column);
-            }
-        };
-        each_vector([&](unsigned query, unsigned column) {
-            const auto of_warp = [&](int n) { return &of_warps[n * QUERIES + query]; };
-            const auto own = Merged<T>::template of<KvWarps>(KvWarps, column, of_warp);
-            if (!MaySplit || kv_splits == 1) return own.template finish<ZeroesNaN>(out[first_query + query] + column);
-            own.acc.store(of_block[query].result + column);
-            if (column == 0) of_block[query].row_max = own.row_max, of_block[query].row_sum = own.row_sum;
-        });
-        if constexpr (MaySplit) {
-            static_assert(KvWarps >= 2, "of_block has room for half of the queries");
-            if (kv_splits == 1) return;
-            cluster_sync();
-            if (split == 0)
-                each_vector([&](unsigned query, unsigned column) {
-                    const auto of_split = [&](int n) { return map_shared_rank(&of_block[query], n); };
-                    const auto all = Merged<T>::template of<MAX_CLUSTER>(kv_splits, column, of_split);
-                    all.template finish<ZeroesNaN>(out[first_query + query] + column);
-                });
-            cluster_sync();  // Shared memory must last until the first block has read it.
+            auto& row = rows[half * 8 + threadIdx.x % 32 / 4];
+            const float sum = across_row(row_sum[half], [](float a, float b) { return a + b; });
+            if (threadIdx.x % 4 == 0) row.row_max = row_max[half], row.row_sum = sum;
+            store_row<ValueDim>(row.result, result, half);
         }
     }
 };
 
-// `KvWarps` warps take the same queries. `score_mod(score, row, key)` scales and masks.
-// The keys from `kv_end` on are hidden from this block, so it skips them once each of its rows
-// has seen a score above `hidden`. If it `MaySplit`, it takes every `kv_splits`-th tile from `split` on;
-// `kv_splits` is a power of two.
-template <class T, int HeadDim, int ValueDim, int Keys, bool ZeroesNaN, int KvWarps, bool MaySplit, int Group, class ScoreMod>
-DEVICE void attend(
-    PackedRows<const T, Group> q, Rows<const T> k, Rows<const T> v, PackedRows<T, Group> out,
-    Index kv_end, float hidden, ScoreMod score_mod, Index first_query, int split = 0, int kv_splits = 1
-) {
+// `KvWarps` warps take the same queries. The keys from `kv_end` on are hidden from this block, so it skips
+// them once each of its rows has seen a score above `hidden`. If it `MaySplit`, it takes every
+// `kv_splits`-th tile from `split` on; `kv_splits` is a power of two.
+template <class T, int HeadDim, int ValueDim, int Keys, bool ZeroesNaN, int KvWarps, bool MaySplit, class Heads>
+DEVICE void attend(const Heads& heads, Index kv_end, float hidden, Index first_query, int split = 0, int kv_splits = 1) {
+    const auto& q = heads.q;
+    const Rows<const T>&k = heads.k, &v = heads.v;
     struct Buffer {
         Tile<T, Keys, HeadDim> keys;
         Tile<T, Keys, ValueDim> values;
     };
     union Shared {
         Buffer buffers[2];
-        Partials<ValueDim> partials;
+        Partials<ValueDim, WARPS, 16> partials;
     };
     Shared& shared = *dynamic_shared_memory<Shared>();
     const Index first_key = split * Keys, stride = kv_splits * Keys;
@@ -269,7 +165,7 @@ DEVICE void attend(
                 for (int i = 0; i < 4; ++i) {
                     const Index key = start + first + Index(lane % 4 * 2) + (n * 8 + i % 2);
                     const Index safe = all_exist ? key : lesser_of(key, k.count - 1);
-                    const float score = score_mod(scores[n][i], query[i / 2], safe);
+                    const float score = heads.score_mod(scores[n][i], query[i / 2], safe);
                     scores[n][i] = key == safe ? score : -INFINITE;
                 }
             softmax.update(scores);
@@ -295,9 +191,9 @@ DEVICE void attend(
 
     cp_async_wait<0>();
     __syncthreads();
-    shared.partials.put(softmax);
+    softmax.store(shared.partials.of_warps + 16 * warp);
     __syncthreads();
-    shared.partials.template merge<KvWarps, MaySplit, ZeroesNaN>(out, first_query, split, kv_splits);
+    shared.partials.template merge<KvWarps, MaySplit, ZeroesNaN>(heads.out, first_query, split, kv_splits);
 }
 
 // The work of one block: a tile of the queries of one group of heads. `is_small` is for a call with few

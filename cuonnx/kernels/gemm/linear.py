@@ -23,6 +23,9 @@ from cuonnx.kernels.sequence import KernelSequence
 _MAX_ALGORITHMS = 8  # of cuBLASLt
 _MAX_WEIGHT_ONLY = 3  # configs
 _UNKNOWN_PEAK = 1e14  # FLOP/s
+# With so many weights and so few rows, as in a decoder's step, the weight-only GEMM is the default.
+_STREAMING_WEIGHTS = 1 << 22
+_STREAMING_ROWS = (8, 16)
 
 
 @implements(Linear)
@@ -37,6 +40,7 @@ class Gemm(Launchable):
         self._fused = pingpong_sm90.PingpongGemm(fusion, cache.storage, cache.target)
         suits = WeightOnlyKernel.suits(x, cache.target)
         self._weight_only = WeightOnlyKernel(fusion, cache) if suits else None
+        self._streams_weights = suits and int(x.args[1].size) >= _STREAMING_WEIGHTS
         # Every other kernel leaves the epilogue to one that works in place on the result.
         self._unfused_epilogue = KernelSequence()
         if fusion.anchor:
@@ -58,6 +62,10 @@ class Gemm(Launchable):
         codes, dtype = self._unfused_epilogue.precompiled(), self._x.dtype
         if self._has_weights and splitk_sm90.supports(dtype, self._target):
             codes += splitk_sm90.precompiled(dtype) + self._fused.precompiled()
+        if self._weight_only and self._streams_weights:
+            counts = [m] if isinstance(m := self._x.shape[0], int) else _STREAMING_ROWS
+            few = (n for n in counts if n <= _STREAMING_ROWS[-1])
+            codes += map(self._weight_only.default_code, few)
         return codes
 
     def candidates(self, bindings: Bindings) -> Candidates:
@@ -68,6 +76,11 @@ class Gemm(Launchable):
             return Candidate(gemm.name, lambda: [*gemm.launches(), *epilogue.launches(capacity)])
 
         def generate() -> Iterator[Candidate]:
+            weight_only = []
+            if self._weight_only and problem.m <= MAX_DENSE_ROWS:
+                weight_only = self._weight_only.candidates(problem.m)[:_MAX_WEIGHT_ONLY]
+            leading = int(self._streams_weights and problem.m <= _STREAMING_ROWS[-1])
+            yield from weight_only[:leading]
             skinny = splitk_sm90.candidates(problem, pointers, self._target)
             yield from map(with_epilogue, skinny)
             fused = self._fused.candidates(problem, pointers)
@@ -76,8 +89,7 @@ class Gemm(Launchable):
             best = library.candidates(problem, pointers, backend, 1)
             yield from map(with_epilogue, best)
             yield from fused[ahead:]
-            if self._weight_only and problem.m <= MAX_DENSE_ROWS:
-                yield from self._weight_only.candidates(problem.m)[:_MAX_WEIGHT_ONLY]
+            yield from weight_only[leading:]
             if best:
                 others = library.candidates(problem, pointers, backend, _MAX_ALGORITHMS)[1:]
                 yield from map(with_epilogue, others)

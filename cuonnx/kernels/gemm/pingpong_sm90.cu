@@ -9,7 +9,7 @@
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
-constexpr int PINGPONG_BLOCK_M = 128, WARPGROUP = 128;
+constexpr int PINGPONG_BLOCK_M = 128;
 
 // TMA has interleaved the rows of the weights, so a thread holds `Lanes` adjacent columns.
 template <int Lanes, int N, int Groups, class Epilogue>
@@ -94,7 +94,7 @@ DEVICE void pingpong_gemm(const TensorMap& a, const TensorMap& weights, Index M,
                     for (int half = 0; half < 2; ++half)
                         wgmma(T(), acc[half], stage.a.at(64 * half, 0, unit), stage.b.at(0, 0, unit));
                 wgmma_commit();
-                wgmma_wait<1>(acc[0]);
+                wgmma_wait<1>();
                 if (k_tile > 0) release(previous);
                 previous = state.stage;
             }

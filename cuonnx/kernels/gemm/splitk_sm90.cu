@@ -97,7 +97,7 @@ struct SplitKGemm {
             for (int unit = 0; unit < 8; unit += 2) wgmma(T(), acc, stage.a.at(0, 0, unit), stage.b.at(0, 0, unit));
             wgmma_commit();
             if (const unsigned next = k_tile - 1 + Stages; k_tile > 0 && next < k_tiles) {
-                wgmma_wait<1>(acc);
+                wgmma_wait<1>();
                 __syncthreads();  // Every warp has finished with the k-tile before this one.
                 if (threadIdx.x == 0) load_weights(next), load_a(next);
             }

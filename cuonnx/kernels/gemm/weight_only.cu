@@ -5,107 +5,21 @@
 // both operands share it, so each lane multiplies the 16 bytes that it has loaded, and the weights keep
 // the layout of the file. A block takes a few tiles of 16 columns, and its warps split K.
 #pragma once
-#include "gemm/weights.cuh"
-#include "smem_tile.cuh"
-
-// The sums of one warp for `Tiles` tiles, on the tensor cores. M is a multiple of 8.
-template <class T, int Vector, int M, int Tiles>
-struct TensorCoreSums {
-    float acc[Tiles][M / 8][4] = {};
-
-    struct Activations {
-        Pack<unsigned, 4> pairs[M / 8][Vector / 8];
-
-        DEVICE void load(const Rows<const T>& a, int k) {
-#pragma unroll
-            for (int m = 0; m < M / 8; ++m) {
-                const T* row = a[lesser_of<Index>(8 * m + threadIdx.x % 32 / 4, a.count - 1)] + k;
-#pragma unroll
-                for (int n = 0; n < Vector / 8; ++n) pairs[m][n] = Pack<unsigned, 4>::load(reinterpret_cast<const unsigned*>(row + 8 * n));
-            }
-        }
-    };
-
-    template <class Weights>
-    DEVICE void add(const Activations& a, const Weights (&weights)[Tiles][2], int k) {
-#pragma unroll
-        for (int n = 0; n < Vector; n += 4)
-#pragma unroll
-            for (int tile = 0; tile < Tiles; ++tile) {
-                const Weights &upper = weights[tile][0], &lower = weights[tile][1];
-                const unsigned fragment[4] = {upper.pair_at(k, n), lower.pair_at(k, n), upper.pair_at(k, n + 2), lower.pair_at(k, n + 2)};
-#pragma unroll
-                for (int m = 0; m < M / 8; ++m) {
-                    const unsigned* pairs = a.pairs[m][n / 8].lanes + n % 8 / 2;
-                    mma(T(), acc[tile][m], fragment, pairs[0], pairs[1]);
-                }
-            }
-    }
-
-    template <int Pitch>
-    DEVICE void store(float (&to)[M][Pitch]) const {
-#pragma unroll
-        for (int n = 0; n < Tiles * M / 2; ++n) {
-            const int i = n % 4, m = n / 4 % (M / 8), tile = n / (M / 2);
-            to[8 * m + threadIdx.x % 4 * 2 + i % 2][16 * tile + i / 2 * 8 + threadIdx.x % 32 / 4] = acc[tile][m][i];
-        }
-    }
-};
-
-// The same for one row and quantised weights, with fused multiply-adds.
-template <class T, int Vector, int M, int Tiles>
-struct SimtSums {
-    static constexpr int LOAD = 16 / sizeof(T), SHARING = 16;  // weights that always have one scale
-    float acc[Tiles][2] = {};
-
-    struct Activations {
-        Pack<T, LOAD> values[Vector / LOAD];
-
-        DEVICE void load(const Rows<const T>& a, int k) {
-#pragma unroll
-            for (int n = 0; n < Vector / LOAD; ++n) values[n] = Pack<T, LOAD>::load(a[0] + k + n * LOAD);
-        }
-    };
-
-    template <class Weights>
-    DEVICE void add(const Activations& a, const Weights (&weights)[Tiles][2], int k) {
-#pragma unroll
-        for (int first = 0; first < Vector; first += SHARING)
-#pragma unroll
-            for (int column = 0; column < 2 * Tiles; ++column) {
-                const Weights& own = weights[column / 2][column % 2];
-                float sum = 0;
-#pragma unroll
-                for (int n = first; n < first + SHARING; ++n) sum = fmaf(a.values[n / LOAD].lanes[n % LOAD], own.steps(k, n), sum);
-                acc[column / 2][column % 2] = fmaf(sum, own.scale(first), acc[column / 2][column % 2]);
-            }
-    }
-
-    template <int Pitch>
-    DEVICE void store(float (&to)[M][Pitch]) const {
-#pragma unroll
-        for (int column = 0; column < 2 * Tiles; ++column) {
-            const float sum = reduce_in_warp(acc[column / 2][column % 2], 4, [](float x, float y) { return x + y; });
-            if (threadIdx.x % 4 == 0) to[0][8 * column + threadIdx.x % 32 / 4] = sum;
-        }
-    }
-};
+#include "gemm/weight_sums.cuh"
 
 // A block takes M rows. The result is `Parts` matrices of N columns side by side, such as a gate's and
 // an up projection's, and the epilogue gets the same element of each. In each turn, a lane reads `Loads`
 // vectors of each of its columns. Those of the first turn are read before the previous kernel has ended.
-template <template <class, int, int, int> class Math, int K, int N, int Parts, int M, int Tiles, int Warps, int Loads,
+template <template <class, class, int, int> class Math, int K, int N, int Parts, int M, int Tiles, int Warps, int Loads,
           class T, class Epilogue, class Weights, class... Siblings>
 DEVICE void weight_only_gemm(Rows<const T> a, Epilogue epilogue, const Weights& weights, const Siblings&... siblings) {
-    using Sums = Math<T, Weights::VECTOR, M, Tiles>;
+    using Sums = Math<T, Weights, M, Tiles>;
     constexpr int VECTOR = Weights::VECTOR, TURN = Warps * Loads * 4 * VECTOR, WIDTH = 16 * Tiles / Parts, THREADS = 32 * Warps;
     __shared__ float partials[Warps][M][16 * Tiles + 4];
 
     // The rows come first, so that blocks which run together read the same weights.
-    const Index down = quotient(a.count + M - 1, M), across = quotient(blockIdx.x, down);
+    const Index down = gridDim.x / ((N + WIDTH - 1) / WIDTH), across = quotient(blockIdx.x, down);
     const Index top = (blockIdx.x - across * down) * M, left = across * WIDTH;
-    if (left >= N) return;
-    a = {a[top], a.pitch, lesser_of<Index>(M, a.count - top)};
 
     Columns<Weights> columns[Tiles];
 #pragma unroll
@@ -122,12 +36,14 @@ DEVICE void weight_only_gemm(Rows<const T> a, Epilogue epilogue, const Weights& 
 #pragma unroll
             for (int load = 0; load < Loads; ++load) {
                 auto& vector = vectors[load][column / 2][column % 2] = {};
-                if (const int k = position(first, load); exists(k)) vector = columns[column / 2].load(column % 2 * 8 + threadIdx.x % 32 / 4, k);
+                if (const int k = position(first, load); exists(k)) vector = columns[column / 2].template load<N % WIDTH != 0>(column % 2 * 8 + threadIdx.x % 32 / 4, k);
             }
     };
 
     int first = threadIdx.x / 32 * (TURN / Warps);
     if (first < K) load_weights(first);
+    if (top >= a.count) return;
+    a = {a[top], a.pitch, lesser_of<Index>(M, a.count - top)};
     pdl_wait();
     Sums sums;
 #pragma unroll 1
@@ -138,7 +54,9 @@ DEVICE void weight_only_gemm(Rows<const T> a, Epilogue epilogue, const Weights& 
             if (const int k = position(first, load); exists(k)) activations[load].load(a, k);
 #pragma unroll
         for (int load = 0; load < Loads; ++load) sums.add(activations[load], vectors[load], position(first, load));
-        if ((first += TURN) < K) load_weights(first);
+        first += TURN;
+        if (K > TURN && first < K) load_weights(first);
+        else break;
     }
     sums.store(partials[threadIdx.x / 32]);
 

@@ -14,6 +14,7 @@ from cuonnx.compiler.passes.operands import laid_out, matrix
 from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.compiler.target import Target
 from cuonnx.cuda.launch import Code, LaunchDims
+from cuonnx.ir.dtypes import FLOAT16
 from cuonnx.ir.symbolic.expr import gcd_of_coefficients
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.launchable import Bindings, Candidate, Candidates, Launchable, LaunchSpec
@@ -22,6 +23,7 @@ from cuonnx.kernels.registry import implements
 MAX_DENSE_ROWS = 32
 _NAME = "gemm_weight_only"
 _HEIGHTS = (8, 16, 32)  # rows of a block on the tensor cores
+_SUMS = {1: "SimtSums", 2: "CodeSums"}  # for other heights
 _MAX_PARTIALS = 8192  # floats in a block's shared memory
 _MAX_OPERAND_REGISTERS = 88  # of a thread, for the activations and the weights of one turn
 _MAX_CANDIDATES = 6
@@ -43,7 +45,11 @@ class WeightOnlyKernel:
         self._builder = KernelBuilder(cache.storage, fusion.writes)
         self._k, self._n = int(x.args[0].shape[1]), int(x.shape[1]) // fusion.parts
         self._vector = 128 // (x.op.bits if isinstance(x.op, WeightOnlyGemm) else 16)
-        self._is_simt = not cache.target.allows_mma_in_half(x.dtype)
+        self._heights: Sequence[int] = _HEIGHTS
+        if not cache.target.allows_mma_in_half(x.dtype):
+            self._heights = (1,)
+        elif isinstance(x.op, WeightOnlyGemm) and (x.dtype == FLOAT16 or x.op.bits < 8):
+            self._heights = (2, *_HEIGHTS)
         self._codes: dict[Config, Code] = {}
 
     @staticmethod
@@ -63,7 +69,7 @@ class WeightOnlyKernel:
 
     def _height(self, rows: int) -> int:
         """Chooses the rows of a block, for a result that has this many."""
-        return 1 if self._is_simt else next((n for n in _HEIGHTS if n >= rows), _HEIGHTS[-1])
+        return next((n for n in self._heights if n >= rows), self._heights[-1])
 
     def candidates(self, rows: int) -> list[Candidate]:
         """Lists a candidate for each config, the default first."""
@@ -76,11 +82,11 @@ class WeightOnlyKernel:
 
     def _configs(self, rows: int) -> Sequence[Config]:
         height, parts, sm_count = self._height(rows), self._fusion.parts, self._target.sm_count
-        return _configs(height, self._k, self._n, parts, self._vector, self._is_simt, sm_count)
+        return _configs(height, self._k, self._n, parts, self._vector, sm_count)
 
     def _code(self, config: Config) -> Code:
         if config not in self._codes:
-            math = "SimtSums" if self._is_simt else "TensorCoreSums"
+            math = _SUMS.get(config.height, "TensorCoreSums")
             numbers = ", ".join(map(str, (math, self._k, self._n, self._fusion.parts, *config)))
             body = [*self.epilogue.lines, *self._operands(numbers)]
             bounds = f"{32 * config.warps}, {1 if config.height > 16 else 16 // config.warps}"
@@ -144,13 +150,13 @@ class QuantizedGemm(Launchable):
 
 @functools.cache
 def _configs(
-    height: int, k: int, n: int, parts: int, vector: int, is_simt: bool, sm_count: int
+    height: int, k: int, n: int, parts: int, vector: int, sm_count: int
 ) -> Sequence[Config]:
     """Lists the configs that fit in registers and in shared memory, the default first."""
 
     def with_loads(tiles: int, warps: int) -> Config:
         """A lane reads as many vectors as its registers hold, if every warp then still has work."""
-        registers = 10 * tiles + (vector if is_simt else height * vector // 16)
+        registers = 10 * tiles + (vector if height == 1 else max(height, 8) * vector // 16)
         most = min(_MAX_OPERAND_REGISTERS // registers, k // (4 * vector * warps))
         return Config(height, tiles, warps, next(x for x in (4, 2, 1) if x <= max(most, 1)))
 

@@ -13,12 +13,14 @@ struct DenseWeights {
 
     struct Vector {
         Pack<unsigned, 4> pairs;
-        DEVICE unsigned pair_at(int, int n) const { return pairs.lanes[n / 2]; }
+        DEVICE unsigned pair_at(int, int number) const { return pairs.lanes[number]; }
     };
+
+    DEVICE static unsigned matching_pair(const unsigned* activations, int number) { return activations[number]; }
 
     DEVICE Vector load(Index column, int k) const {
         Vector vector;
-        load_once(vector.pairs.lanes, first + column * pitch + k);
+        load_once(vector.pairs.lanes, first + Int64(column) * pitch + k);
         return vector;
     }
 };
@@ -39,6 +41,25 @@ struct QuantizedWeights {
     const Zero* zeros;
     Index count;
 
+    // A pair is two codes that lie 16 bits apart in a word, so that one mask takes both.
+    static constexpr int PAIRS = PER_WORD / 2;  // of a word
+    static constexpr bool IS_HALF = is_same<T, Half>, CAN_RAISE = IS_HALF || Bits < 8;
+    static constexpr unsigned BOTH = 0x10001, MINUS = 0x8000 * BOTH, ONES = (IS_HALF ? 0x3c00 : 0x3f80) * BOTH;
+    DEVICE static constexpr int first_of(int pair) { return pair / PAIRS * PER_WORD + pair % PAIRS; }
+
+    // Picks the activations of a pair from those of a Vector.
+    DEVICE static unsigned matching_pair(const unsigned* activations, int pair) {
+        const int n = first_of(pair);
+        return __byte_perm(activations[n / 2], activations[(n + PAIRS) / 2], n % 2 ? 0x7632 : 0x5410);
+    }
+
+    // A code becomes a float by going into the mantissa of a power of two, at the bit that counts 1. In a Half,
+    // that can be wherever the code lies in its byte. `raised` gives that power of two plus `code`, twice.
+    DEVICE static constexpr int shift(int pair) { return IS_HALF ? pair % PAIRS * Bits % 8 : 0; }
+    DEVICE static constexpr unsigned raised(int pair, unsigned code) {
+        return ((IS_HALF ? 0x6400 - (shift(pair) << 10) : 0x4300) | code << shift(pair)) * BOTH;
+    }
+
     // In its methods, `k` is the Vector's position along K, and `n` that of a weight in the Vector.
     struct Vector {
         Pack<unsigned, 4> codes;
@@ -56,20 +77,25 @@ struct QuantizedWeights {
             else return raised - __uint_as_float(COUNTS_ONES) - float(zeros[n / Block]);
         }
 
-        // Gives two adjacent weights as the tensor cores take them. If T can hold `code - zero` exactly,
-        // it works on both at once.
-        DEVICE unsigned pair_at(int k, int n) const {
-            constexpr bool IS_HALF = is_same<T, Half>;
-            if constexpr (IS_WHOLE && (IS_HALF || Bits < 8)) {
-                constexpr unsigned BOTH = 0x10001, MINUS = 0x8000;
-                constexpr unsigned COUNTS_ONES = IS_HALF ? 0x6400 : 0x4300, ONE = IS_HALF ? 0x3c00 : 0x3f80;
-                const unsigned word = codes.lanes[n / PER_WORD], low = n % PER_WORD * Bits, high = low + Bits;
-                const unsigned bytes = __byte_perm(word >> low % 8, word >> high % 8, low / 8 | (4 + high / 8) << 8);
-                const unsigned raised = and_or(bytes, MASK * BOTH, COUNTS_ONES * BOTH);
-                const unsigned two = fma_pairs(T(), raised, ONE * BOTH, (MINUS | COUNTS_ONES | whole_zero(k, n)) * BOTH);
-                return fma_pairs(T(), two, scales[n / Block].bits * BOTH, MINUS * BOTH);
+        DEVICE float zero(int k, int n) const {
+            if constexpr (IS_WHOLE) return whole_zero(k, n);
+            else return zeros[n / Block];
+        }
+
+        // Gives the codes of a pair, each plus the number that `raised` adds to it.
+        DEVICE unsigned raised_pair(int pair) const {
+            const int place = pair % PAIRS * Bits;
+            return and_or(codes.lanes[pair / PAIRS] >> place - shift(pair), MASK * BOTH << shift(pair), raised(pair, 0));
+        }
+
+        // Gives a pair of weights as the tensor cores take them.
+        DEVICE unsigned pair_at(int k, int number) const {
+            const int n = first_of(number);
+            if constexpr (IS_WHOLE && CAN_RAISE) {
+                const unsigned two = fma_pairs(T(), raised_pair(number), ONES, MINUS | raised(number, whole_zero(k, n)));
+                return fma_pairs(T(), two, scales[n / Block].bits * BOTH, MINUS);
             } else {
-                return pair(T(), steps(k, n) * scale(n), steps(k, n + 1) * scale(n));
+                return pair(T(), steps(k, n) * scale(n), steps(k, n + PAIRS) * scale(n));
             }
         }
 
@@ -81,11 +107,11 @@ struct QuantizedWeights {
 
     DEVICE Vector load(Index column, int k) const {
         Vector vector;
-        load_once(vector.codes.lanes, codes + column * (K / PER_BYTE) + unsigned(k) / PER_BYTE);
+        load_once(vector.codes.lanes, codes + Int64(column) * (K / PER_BYTE) + k / VECTOR * 16);
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
-            const unsigned block = unsigned(k) / Block + group;
-            vector.scales[group] = scales[column * BLOCKS + block];
+            const int block = int(unsigned(k) / Block) + group;
+            vector.scales[group] = (scales + Int64(column) * BLOCKS)[block];
             if constexpr (IS_PACKED) vector.zeros[group] = zeros[column * ((BLOCKS + PER_BYTE - 1) / PER_BYTE) + block / PER_BYTE];
             else if constexpr (!IS_WHOLE) vector.zeros[group] = zeros[column * BLOCKS + block];
         }
@@ -93,13 +119,16 @@ struct QuantizedWeights {
     }
 };
 
-// Some adjacent columns of one matrix of weights. Those past its last column repeat that one.
+// Some adjacent columns of one matrix of weights. If they `MayOverhang`, those past its last column repeat that one.
 template <class Weights>
 struct Columns {
     Weights weights;
     Index first;
 
-    DEVICE typename Weights::Vector load(Index n, int k) const { return weights.load(lesser_of<Index>(first + n, weights.count - 1), k); }
+    template <bool MayOverhang>
+    DEVICE typename Weights::Vector load(Index n, int k) const {
+        return weights.load(MayOverhang ? lesser_of<Index>(first + n, weights.count - 1) : first + n, k);
+    }
 };
 
 // Finds a column of the result among matrices that stand side by side, such as those of Q, K and V.

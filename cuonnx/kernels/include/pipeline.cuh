@@ -3,6 +3,8 @@
 #include "smem_tile.cuh"
 #include "tma.cuh"
 
+constexpr int WARPGROUP = 128;  // threads
+
 // One k-tile of both operands, which is 128 bytes along K.
 template <class A, class B, int BlockM, int BlockN>
 struct GemmStage {

@@ -106,10 +106,17 @@ DEVICE void cp_async_wait() {
 #endif
 }
 
-// Reads 16 bytes of weights past L1, which then keeps what is read again.
+// Reads 16 bytes of a stream, such as weights. They pass by L1 and leave L2 first, so both keep what is read again.
 DEVICE void load_once(unsigned (&to)[4], const void* global) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+#if HAS_CP_ASYNC
+    UInt64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(global), "l"(policy));
+#else
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(global));
+#endif
 }
 
 // Gives `x & mask | bits`. With two constants, the compiler would take two instructions.

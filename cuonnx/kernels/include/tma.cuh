@@ -21,6 +21,11 @@ struct MBarrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(smem_address(this)) : "memory");
     }
 
+    // Arrives once this thread's copies by cp.async have landed, without waiting for them.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(smem_address(this)) : "memory");
+    }
+
     // Arrives at the same barrier of block `rank` of the cluster.
     DEVICE void arrive_remote(int rank) {
         asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"

@@ -9,7 +9,6 @@
 template <int Kept> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Kept)); }
 template <int Total> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Total)); }
 
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 #define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
@@ -21,74 +20,78 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 #define LAST_32 "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
                 "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 
-// These fences also keep the compiler from writing the operands in registers any later.
-template <int N>
-DEVICE void wgmma_fence(float (&c)[N][4]) {
+// Keeps the compiler from moving the work on some registers past this point, either way.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
+DEVICE void pin(unsigned& x) { asm volatile("" : "+r"(x)); }
+
+template <class T, int N>
+DEVICE void pin(T (&registers)[N]) {
 #pragma unroll
-    for (int n = 0; n < N; ++n) asm volatile("" : FOUR(n));
-    wgmma_fence();
+    for (T& each : registers) pin(each);
 }
 
-template <int N, int Steps>
-DEVICE void wgmma_fence(float (&c)[N][4], unsigned (&a)[Steps][4]) {
-#pragma unroll
-    for (int n = 0; n < Steps; ++n) asm volatile("" : "+r"(a[n][0]), "+r"(a[n][1]), "+r"(a[n][2]), "+r"(a[n][3]));
-    wgmma_fence(c);
+template <class... Operands>
+DEVICE void wgmma_fence(Operands&... operands) {
+    (pin(operands), ...);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-template <int Pending, int N>
-DEVICE void wgmma_wait(float (&c)[N][4]) {
+// Waits until at most `Pending` groups are left, after which `results` may be read.
+template <int Pending, class... Results>
+DEVICE void wgmma_wait(Results&... results) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-    if constexpr (Pending == 0) {  // Keep the compiler from reading the results too soon.
-#pragma unroll
-        for (int n = 0; n < N; ++n) asm volatile("" : FOUR(n));
-    }
+    (pin(results), ...);
 }
 
-// Describes a Tile to wgmma: its address, then 1024 bytes from 8 rows to the next, then the 128-byte swizzle.
-DEVICE UInt64 smem_descriptor(const void* tile, unsigned offset = 0) {
-    return (smem_address(tile) % (1 << 18) / 16 + offset / 16 + (1 << 16)) | 64ull << 32 | 1ull << 62;
+// Describes a Tile to wgmma: its address, the bytes to the next Tile of a transposed operand, then 1024
+// bytes from 8 rows to the next, then the 128-byte swizzle.
+DEVICE UInt64 smem_descriptor(const void* tile, unsigned offset = 0, unsigned to_next = 0) {
+    return (smem_address(tile) % (1 << 18) / 16 + offset / 16 + ((to_next ? to_next / 16 : 1) << 16)) | 64ull << 32 | 1ull << 62;
 }
 
+// Unless it `Adds`, a wgmma overwrites c. Both operands begin `offset` bytes into their Tiles.
 #define WGMMA(TYPE, OPERANDS, OPTIONS, WIDTH, PLACES, ...)                                              \
-    DEVICE void wgmma(TYPE, float (&c)[WIDTH / 8][4], const void* a, const void* b) {                   \
+    template <bool Adds = true>                                                                         \
+    DEVICE void wgmma(TYPE, float (&c)[WIDTH / 8][4], const void* a, const void* b, int a_offset = 0, int b_offset = 0) { \
         asm volatile(                                                                                   \
-            "wgmma.mma_async.sync.aligned.m64n" #WIDTH OPERANDS " " PLACES ", 1, 1, 1" OPTIONS ";"      \
+            "wgmma.mma_async.sync.aligned.m64n" #WIDTH OPERANDS " " PLACES ", 1, 1" OPTIONS ";"         \
             : __VA_ARGS__                                                                               \
-            : "l"(smem_descriptor(a)), "l"(smem_descriptor(b)));                                        \
+            : "l"(smem_descriptor(a, a_offset)), "l"(smem_descriptor(b, b_offset)), "n"(int(Adds)));    \
     }
 #define WGMMAS(...)                                                                                     \
-    WGMMA(__VA_ARGS__, 64, "{" FIRST_32 "}, %32, %33", EIGHT(0))                                        \
-    WGMMA(__VA_ARGS__, 96, "{" FIRST_32 "," NEXT_16 "}, %48, %49", EIGHT(0), FOUR(8), FOUR(9), FOUR(10), FOUR(11)) \
-    WGMMA(__VA_ARGS__, 128, "{" FIRST_64 "}, %64, %65", EIGHT(0), EIGHT(8))                             \
-    WGMMA(__VA_ARGS__, 192, "{" FIRST_64 "," LAST_32 "}, %96, %97", EIGHT(0), EIGHT(8), EIGHT(16))
+    WGMMA(__VA_ARGS__, 64, "{" FIRST_32 "}, %32, %33, %34", EIGHT(0))                                   \
+    WGMMA(__VA_ARGS__, 96, "{" FIRST_32 "," NEXT_16 "}, %48, %49, %50", EIGHT(0), FOUR(8), FOUR(9), FOUR(10), FOUR(11)) \
+    WGMMA(__VA_ARGS__, 128, "{" FIRST_64 "}, %64, %65, %66", EIGHT(0), EIGHT(8))                        \
+    WGMMA(__VA_ARGS__, 192, "{" FIRST_64 "," LAST_32 "}, %96, %97, %98", EIGHT(0), EIGHT(8), EIGHT(16))
 WGMMAS(Half, "k16.f32.f16.f16", ", 0, 0")
 WGMMAS(BFloat16, "k16.f32.bf16.bf16", ", 0, 0")
 WGMMAS(float, "k8.f32.tf32.tf32", "")
 
 // This form takes `a` in registers, as a warp's mma does, and 16, 64 or 128 rows of `b` from `offset` bytes on.
+// With `ToNext`, it is c += a * b instead: b has 16 rows, and its columns go on in a Tile that many bytes later.
+#define WGMMA_OPERANDS                                                                                  \
+    "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b, offset, ToNext)), "n"(int(Adds)), "n"(int(ToNext > 0))
 #define WGMMA_FROM_REGISTERS(TYPE, OPERANDS, OPTIONS)                                                   \
-    template <int Width>                                                                                \
+    template <int Width, bool Adds = true, int ToNext = 0>                                              \
     DEVICE void wgmma(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b, int offset) {         \
         if constexpr (Width == 16)                                                                      \
             asm volatile(                                                                               \
-                "wgmma.mma_async.sync.aligned.m64n16" OPERANDS " "                                      \
-                "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, 1, 1, 1" OPTIONS ";"                  \
-                : FOUR(0), FOUR(1)                                                                      \
-                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b, offset)));         \
+                "wgmma.mma_async.sync.aligned.m64n16" OPERANDS " {%0,%1,%2,%3,%4,%5,%6,%7}, "           \
+                "{%8,%9,%10,%11}, %12, %13, 1, 1" OPTIONS(", %14") ";"                                  \
+                : FOUR(0), FOUR(1) : WGMMA_OPERANDS);                                                   \
         else if constexpr (Width == 64)                                                                 \
             asm volatile(                                                                               \
                 "wgmma.mma_async.sync.aligned.m64n64" OPERANDS " {" FIRST_32 "}, "                      \
-                "{%32,%33,%34,%35}, %36, 1, 1, 1" OPTIONS ";"                                           \
-                : EIGHT(0)                                                                              \
-                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b, offset)));         \
+                "{%32,%33,%34,%35}, %36, %37, 1, 1" OPTIONS(", %38") ";"                                \
+                : EIGHT(0) : WGMMA_OPERANDS);                                                           \
         else                                                                                            \
             asm volatile(                                                                               \
                 "wgmma.mma_async.sync.aligned.m64n128" OPERANDS " {" FIRST_64 "}, "                     \
-                "{%64,%65,%66,%67}, %68, 1, 1, 1" OPTIONS ";"                                           \
-                : EIGHT(0), EIGHT(8)                                                                    \
-                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b, offset)));         \
+                "{%64,%65,%66,%67}, %68, %69, 1, 1" OPTIONS(", %70") ";"                                \
+                : EIGHT(0), EIGHT(8) : WGMMA_OPERANDS);                                                 \
     }
-WGMMA_FROM_REGISTERS(Half, "k16.f32.f16.f16", ", 0")
-WGMMA_FROM_REGISTERS(BFloat16, "k16.f32.bf16.bf16", ", 0")
-WGMMA_FROM_REGISTERS(float, "k8.f32.tf32.tf32", "")
+#define WITH(TEXT) TEXT
+#define WITHOUT(TEXT)
+WGMMA_FROM_REGISTERS(Half, "k16.f32.f16.f16", WITH)
+WGMMA_FROM_REGISTERS(BFloat16, "k16.f32.bf16.bf16", WITH)
+WGMMA_FROM_REGISTERS(float, "k8.f32.tf32.tf32", WITHOUT)

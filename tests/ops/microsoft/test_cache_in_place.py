@@ -69,7 +69,9 @@ def test_empty_rows_are_neither_read_nor_written(variant, halves):
         assert all(np.isnan(cache[:, :, feeds["total"] :]).all() for cache in caches)
     kernels = latest_kernels(sequences.session)
     # Unfused attention reads the keys before the values are written.
-    assert kernels.count("write_rows") == (1 if "attention" in kernels else 2)
+    assert kernels.count("write_rows") == (
+        1 if {"attention", "attention_decode"} & {*kernels} else 2
+    )
     assert trace_count(sequences.session) == 1
 
 
