@@ -220,7 +220,8 @@ def trace_count(session):
 
 def watched_calls(session):
     """Records the session's calls of any kind. The second argument of each is its feeds."""
-    return mock.patch.object(session, "_run_in_state", wraps=session._run_in_state)
+    state = session._session_state
+    return mock.patch.object(state, "run", wraps=state.run)
 
 
 def peak_bytes(work):

@@ -31,6 +31,7 @@ from cuonnx.insight.graph import ModelGraph
 from cuonnx.insight.profile import Profile, profile
 from cuonnx.ir.dtypes import Array
 from cuonnx.runtime.dispatch.frame import Observer
+from cuonnx.runtime.dispatch.states import NO_STATES, States
 from cuonnx.views import Displayable
 from cuonnx.views.parts import View
 
@@ -210,7 +211,7 @@ class InferenceSession(Displayable):
         feeds: Mapping[str, Any],
         options: RunOptions | None,
         outputs_on_host: bool | None = None,
-        states: tuple[str, ...] = (),
+        states: States = NO_STATES,
     ) -> list[Array]:
         """Runs a call of any kind, at a point where a subclass can step in."""
         state = self._session_state

@@ -14,7 +14,7 @@ from cuonnx.api.io import arrays
 from cuonnx.api.io.feeds import Feeds, check_names
 from cuonnx.api.ort import process, providers
 from cuonnx.api.ort.chrome_trace import ChromeTrace
-from cuonnx.api.ort.options import SHRINKAGE, GraphOptimizationLevel, RunOptions, SessionOptions
+from cuonnx.api.ort.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from cuonnx.api.ort.ortvalue import OrtValue
 from cuonnx.compiler.passes.autocast import Precision
 from cuonnx.errors import Fail, InvalidArgument, OutOfMemory, Unsupported
@@ -25,6 +25,7 @@ from cuonnx.runtime.dispatch.dispatcher import Dispatcher
 from cuonnx.runtime.dispatch.fast_path import FastPath, call_signature
 from cuonnx.runtime.dispatch.frame import Frame, Observer, Request
 from cuonnx.runtime.dispatch.specializer import Settings
+from cuonnx.runtime.dispatch.states import NO_STATES, States
 
 _MAX_SIGNATURES = 1024
 _Result = TypeVar("_Result")
@@ -77,21 +78,25 @@ class SessionState:
         traced: bool = True,
         override: Mapping[str, Any] | None = None,
         observer: Observer | None = None,
-        states: tuple[str, ...] = (),
+        states: States = NO_STATES,
+        waits: bool = True,
     ) -> list[Value]:
         """Runs one call. Unless told, it leaves the outputs on the GPU if any feed is there.
 
-        It may update the feeds named in `states` in place, and return them as their outputs.
+        It may update the feeds that are among `states` in place, and return them as their outputs.
+        Unless it `waits`, the GPU may still be at work on the caller's stream; see `finish`.
         """
         trace, signature, path = self.trace if traced else None, None, None
-        if options is None and override is None and not (trace or observer):
+        is_plain = options is None or (type(options) is RunOptions and options._is_plain)
+        if is_plain and override is None and not (trace or observer):
             try:
                 signature = call_signature(names, given, outputs_on_host, states)
                 path = self._fast_paths.get(signature)
             except (AttributeError, TypeError):  # Validation will take a closer look.
                 signature = None
             if path and not warm_up:
-                return self._execute(partial(path.run, given), path.request)
+                request = path.request._replace(cancel_token=options) if options else path.request
+                return self._execute(partial(path.run, given, request, states), request, waits)
         if options is not None and not isinstance(options, RunOptions):
             raise InvalidArgument(f"run_options must be cuonnx.RunOptions, not {type(options)}")
         if options and options._adapters:
@@ -104,7 +109,8 @@ class SessionState:
             outputs_on_host = not on_gpu or OrtValue in map(type, given.values())
         profile_hook, start = (trace.profile_hook, trace.now()) if trace else (None, 0)
         on_gpu = on_gpu or not outputs_on_host
-        request = Request(on_gpu, outputs_on_host, warm_up, options, profile_hook, observer, states)
+        hooks = options, profile_hook, observer
+        request = Request(on_gpu, outputs_on_host, warm_up, *hooks, states.names)
         dispatcher, outputs = self.dispatcher, self.outputs(names)
 
         def dispatch() -> list[Value]:
@@ -112,17 +118,17 @@ class SessionState:
             return dispatcher.with_lock(partial(run, outputs), request)
 
         if signature and self.feeds.are_as_given(feeds, given):
-            path = FastPath(dispatcher, feeds, outputs, request)
-            results = self._execute(partial(path.run, feeds), request)
+            path = FastPath(dispatcher, feeds, outputs, request._replace(cancel_token=None))
+            results = self._execute(partial(path.run, feeds, request, states), request, waits)
             if len(self._fast_paths) >= _MAX_SIGNATURES:
                 self._fast_paths.clear()
             if not warm_up:
                 self._fast_paths[signature] = path
             return results
-        results = self._execute(dispatch, request)
+        results = self._execute(dispatch, request, waits)
         if trace:
             trace.add("model_run", start)
-        if options and "gpu" in options._entries.get(SHRINKAGE, ""):
+        if options and options._shrinks:
             self._shrink()
         return results
 
@@ -148,6 +154,10 @@ class SessionState:
                 self._attempt, lambda: pool.current.transfers.upload_all(uploads), True
             )
             pool.in_a_context(upload)
+
+    def finish(self) -> None:
+        """Waits for the calls that did not wait, and raises the first of their failed asserts."""
+        self.dispatcher.pool.in_a_context(partial(self._attempt, list, True), first=True)
 
     def wait_for_gpu(self) -> None:
         if self.dispatcher.backend:
@@ -175,14 +185,17 @@ class SessionState:
         if self._has_lost_gpu:
             forks.check_cuda()
 
-    def _execute(self, call: Callable[[], list[Value]], request: Request) -> list[Value]:
+    def _execute(
+        self, call: Callable[[], list[Value]], request: Request, waits: bool
+    ) -> list[Value]:
         """Runs a call in a context. If the GPU's memory runs out, it frees some and retries."""
-        dispatcher, attempt = self.dispatcher, partial(self._attempt, call, request.on_gpu)
+        dispatcher, attempt = self.dispatcher, partial(self._attempt, call, request.on_gpu, waits)
         if dispatcher.is_overgrown:
             self._while_idle(lambda: dispatcher.try_reset() if dispatcher.is_overgrown else None)
         try:
             # Reports are made from the first context, and a lone thread finds that one warm.
-            return dispatcher.pool.in_a_context(attempt, bool(request.observer) or request.warm_up)
+            in_first = bool(request.observer) or request.warm_up or not waits
+            return dispatcher.pool.in_a_context(attempt, in_first)
         except OutOfMemory:
             if not dispatcher.backend:
                 raise
@@ -201,11 +214,11 @@ class SessionState:
         self.dispatcher.try_reset()
         return attempt()
 
-    def _attempt(self, work: Callable[[], _Result], on_gpu: bool) -> _Result:
+    def _attempt(self, work: Callable[[], _Result], on_gpu: bool, waits: bool = True) -> _Result:
         self.check_open()
         context = self.dispatcher.context
         try:
-            return context.run(work, on_gpu) if context else work()
+            return context.run(work, on_gpu, waits) if context else work()
         except MemoryError as error:
             raise OutOfMemory(str(error) or "the host has no more memory") from None
 

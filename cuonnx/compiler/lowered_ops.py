@@ -91,9 +91,9 @@ class Attention(ExternOp):
     [batch, head, query, key]. The result is [batch, query, head, width], ready for the next layer.
     k and v may have fewer heads than q, each shared by adjacent query heads (GQA).
 
-    With `has_lengths`, a further operand has for each item of the batch the number of keys and values
-    that count. The rest are never read, so they may hold anything. With `has_spans`, one more sums
-    up the masks for each query; see `passes/attention_spans.py`.
+    With `has_lengths`, a further operand has for each item of the batch the number of keys and
+    values that count. The rest are never read, so they may hold anything. With `has_spans`, one
+    more sums up the masks for each query; see `passes/attention_spans.py`.
     """
 
     has_kernel = True

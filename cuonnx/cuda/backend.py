@@ -7,11 +7,10 @@ import ctypes
 import functools
 import logging
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import cupy
@@ -21,22 +20,20 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy.cuda import runtime
 
 from cuonnx.compiler.target import Target
-from cuonnx.cuda import cublaslt, nvrtc
+from cuonnx.cuda import capture, cublaslt, nvrtc
 from cuonnx.cuda.budget import NO_LIMIT, Budget
 from cuonnx.cuda.contexts import Owned, finalize, on_gpu
 from cuonnx.cuda.errors import checked, translate_errors
 from cuonnx.cuda.launch import Code, LaunchDims, TmaDescriptor, pack_arguments
 from cuonnx.cuda.problems import ConvProblem, GemmProblem
 from cuonnx.cuda.properties import DeviceProperties
-from cuonnx.cuda.protocol import ConvPlans, LaunchFn, Memory, sequence
+from cuonnx.cuda.protocol import ConvPlans, LaunchFn, Memory
 from cuonnx.errors import CudaError, InvalidArgument, NoDriver
 from cuonnx.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
 _MAX_PROBLEMS = 4096
-_CAPTURE_INVALIDATED = 901  # a cudaError_t
 # By GPU and Target, and then by source. Each is loaded once in a process.
 _functions: dict[tuple[int, Target], dict[str, _Function]] = defaultdict(dict)
-_no_capture = threading.Lock()  # CUDA refuses to wait for a whole GPU during one.
 _log = logging.getLogger("cuonnx")
 
 
@@ -68,8 +65,7 @@ class CudaBackend:
             self.target = self.properties.target(index, tf32=tf32).as_requested()
             self.has_peers: bool = runtime.getDeviceCount() > 1
             self._own_stream = Owned(cupy.cuda.Stream(non_blocking=True))
-        handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
-        self._given_stream = cupy.cuda.Stream.from_external(handle) if stream else None
+        self._given_stream = capture.external_stream(stream) if stream else None
         self.stream: int = self._own_stream.ptr
         self._matmuls: dict[GemmProblem, cublaslt.Matmul] = {}
         self._compiled: dict[str, bytes] = {}  # the cubins from the background, until they load
@@ -102,7 +98,7 @@ class CudaBackend:
         return other
 
     def wait_for_all_streams(self) -> None:
-        with translate_errors, _no_capture, on_gpu(self._index):
+        with translate_errors, capture.lock, on_gpu(self._index):
             runtime.deviceSynchronize()
 
     def _stream(self, follow_caller: bool) -> Any:
@@ -277,20 +273,7 @@ class CudaBackend:
         return self._cudnn(problem) if self._cudnn else None
 
     def capture(self, launches: Sequence[LaunchFn]) -> LaunchFn:
-        stream = self._own_stream.resource
-        try:
-            with _no_capture:
-                try:
-                    stream.begin_capture(runtime.streamCaptureModeRelaxed)
-                    sequence(launches)(stream.ptr)
-                finally:
-                    graph = Owned(stream.end_capture())
-        except runtime.CUDARuntimeError as error:
-            if error.status != _CAPTURE_INVALIDATED:
-                raise
-            _log.warning("another thread broke off a capture, so these sizes run without a graph")
-            return sequence(launches)
-        return lambda stream: runtime.graphLaunch(graph.resource.graphExec, stream)
+        return capture.capture(launches, self._index)
 
     def event(self) -> _Event:
         return _Event()

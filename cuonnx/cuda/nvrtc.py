@@ -25,8 +25,8 @@ from cuonnx.views.progress import progress
 
 # Without contraction, `x * c` has one value wherever it is used. A softmax depends on that.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
-_MIN_SHARE = 10  # sources that are worth the start of a process
-_MAX_PROCESSES = 6
+MANY_SOURCES = 10  # Fewer are not worth the start of a second process.
+_MAX_PROCESSES = 12
 
 
 @functools.cache
@@ -116,7 +116,8 @@ def _architecture(target: Target) -> str:
 
 
 def _shares(sources: Sequence[str]) -> list[Sequence[str]]:
-    count = min(len(sources) // _MIN_SHARE, (os.cpu_count() or 1) // 2, _MAX_PROCESSES) or 1
+    most = min(len(sources) // 2, (os.cpu_count() or 1) * 3 // 4, _MAX_PROCESSES)
+    count = max(most, 1) if len(sources) >= MANY_SOURCES else 1
     return [sources[n::count] for n in range(count)]
 
 

@@ -29,6 +29,8 @@ class Body:
     caller: Label | None = None
     output_types: dict[Hashable, list[TensorType]] = field(default_factory=dict)  # see `inference`
     is_region: bool = False  # True for a part of another Body; see `paths`
+    # Traces in the graph's place. It gets a function that traces the graph, and then the inputs.
+    wrapper: Callable[..., Sequence[Lazy]] | None = None
 
     def lazy_inputs(self, feeds: Mapping[str, Value], recorder: Recorder) -> dict[str, Lazy]:
         """Starts a trace. A region's declared dimensions are only likely, so they get guards."""
@@ -51,7 +53,12 @@ class Tracer:
 
     def body(self, body: Body, inputs: Mapping[str, Lazy], outputs: Sequence[str]) -> list[Lazy]:
         """Traces a Body on `inputs` and its constants, and returns the values of `outputs`."""
-        return self.graph(body.graph, {**body.constants, **inputs}, outputs, body.caller)
+
+        def trace(*values: Lazy) -> list[Lazy]:
+            named = {**body.constants, **dict(zip(inputs, values, strict=True))}
+            return self.graph(body.graph, named, outputs, body.caller)
+
+        return [*body.wrapper(trace, *inputs.values())] if body.wrapper else trace(*inputs.values())
 
     def graph(
         self, graph: Graph, inputs: Mapping[str, Lazy], outputs: Sequence[str], caller: Label | None
@@ -160,9 +167,12 @@ class _Subgraph:
         named = {declared.name: x for declared, x in zip(graph.inputs, inputs, strict=True)}
         return self._tracer.graph(graph, named, graph.output_names, self._caller)
 
-    def detached(self) -> tuple[Hashable, list[Lazy]]:
+    def detached(
+        self, wrapper: Callable[..., Sequence[Lazy]] | None = None
+    ) -> tuple[Hashable, list[Lazy]]:
         outer = {name: self._tracer.value(name) for name in self._graph.outer_values}
         constants = {n: x for n, x in outer.items() if isinstance(x, Tensor) and x.is_constant}
         changing = {n: x for n, x in outer.items() if n not in constants}
         inputs = [*(declared.name for declared in self._graph.inputs), *changing]
-        return Body(self._graph, True, inputs, constants, self._caller), list(changing.values())
+        body = Body(self._graph, True, inputs, constants, self._caller, wrapper=wrapper)
+        return body, list(changing.values())

@@ -7,18 +7,20 @@ has recurrent states, gives only its last logits, or makes NaN of a row that is 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from cuonnx.api.io import arrays
+from cuonnx.errors import Error
 from cuonnx.generation.decoder import Decoder
 from cuonnx.generation.layout import Padding, State
 from cuonnx.generation.row import Row
 from cuonnx.generation.sampler import Method
 from cuonnx.generation.settings import Settings
 from cuonnx.ir.dtypes import Array
+from cuonnx.runtime.dispatch.states import NO_STATES
 
 # A cache with empty slots grows by this many. Each size is a new shape and a new CUDA graph.
 _BLOCK = 256
@@ -33,31 +35,59 @@ class Batch:
         self._length = len(self.rows[-1].tokens)  # of the longest row, as the model has read it
         self._max_length = self._longest_call()
         self._states: list[Array] = []
+        self._in_place = NO_STATES
+        self.failure: Error | None = None
         self._feeds: dict[str, Array] = {}  # the sampler's, which are also the model's
 
     def steps(self) -> Iterator[Array]:
         """Yields the next token of each row, as a column, for as long as the states are valid.
 
-        No step needs a value from the GPU. The caller reads the tokens, and stops when it likes.
+        No step needs a value from the GPU, so the next one runs while the caller reads the tokens.
         """
-        decoder, logits = self._decoder, self._prefill()
-        method = Method.of(self._settings, logits.shape[-1])
-        sampler, feeds = decoder.sampler(method), self._feeds
-        feeds |= {name: decoder.upload(x) for name, x in self._first_feeds(method).items()}
-        inputs = [x.name for x in sampler.get_inputs()]
-        carried = [x.name.removeprefix("next_") for x in sampler.get_outputs()[1:]]
-        while True:
+        decoder = self._decoder
+        with decoder.turn(self):
+            logits = self._prefill()
+            self._in_place = decoder.in_place(self._states)
+            sample = self._sampler(Method.of(self._settings, logits.shape[-1]))
+            tokens = sample(logits)
+        most = max(row.room for row in self.rows)
+        for count in itertools.count(1):
+            with decoder.turn(self):
+                column = arrays.to_host(tokens)
+                is_last = count == most or self._length == self._max_length
+                if count > 1 and not is_last:
+                    tokens = sample(self._step())
+            yield column
+            if is_last:
+                return
+            if count == 1:  # The first step may compile, which must not hold up the first token.
+                with decoder.turn(self):
+                    tokens = sample(self._step())
+
+    def _step(self) -> Array:
+        """Starts the model on the last tokens, and returns their logits."""
+        self._length += 1
+        logits, self._states = self._decoder.run(self._feeds, self._states, self._in_place)
+        self._make_room()
+        return logits
+
+    def _sampler(self, method: Method) -> Callable[[Array], Array]:
+        """Returns a function that starts to choose tokens from logits, and advances the feeds."""
+        session, feeds, waits = self._decoder.sampler(method), self._feeds, self._decoder.waits
+        feeds |= {name: self._decoder.upload(x) for name, x in self._first_feeds(method).items()}
+        inputs = [x.name for x in session.get_inputs()]
+        carried = [x.name.removeprefix("next_") for x in session.get_outputs()[1:]]
+
+        def sample(logits: Array) -> Array:
             feeds["logits"] = logits
             if method.samples:
                 feeds["uniform"] = np.array([[row.random.random()] for row in self.rows])
-            tokens, *advanced = sampler.run(None, {name: feeds[name] for name in inputs})
+            given = {name: feeds[name] for name in inputs}
+            tokens, *advanced = session._session_state.run(None, given, None, waits=waits)
             feeds.update(zip(carried, advanced, strict=True))
-            yield tokens
-            if self._length == self._max_length:
-                return
-            self._length += 1
-            logits, self._states = decoder.run(feeds, self._states, has_past=True)
-            self._make_room()
+            return tokens
+
+        return sample
 
     def _longest_call(self) -> int | None:
         """Returns the length after which the unfinished rows must be read again from the start."""
@@ -75,7 +105,7 @@ class Batch:
 
     def _prefill(self) -> Array:
         """Reads the rows, keeps their states, and returns the logits of their last tokens."""
-        groups = [[*same] for _, same in groupby((row.tokens for row in self.rows), len)]
+        groups = [[*same] for _, same in itertools.groupby((row.tokens for row in self.rows), len)]
         results = [self._read(np.array(group)) for group in groups]
         last = results[0][0]
         logits, start = self._decoder.zeros((len(self.rows), *last.shape[1:]), last.dtype), 0
@@ -92,7 +122,7 @@ class Batch:
         slots = self._slots(length) if self._layout.padding is Padding.RIGHT else 0
         empty = [decoder.zeros(x.shape(rows, slots), x.dtype) for x in self._layout.states]
         uploaded = {name: decoder.upload(x) for name, x in feeds.items()}
-        logits, states = decoder.run(uploaded, empty, has_past=False)
+        logits, states = decoder.run(uploaded, empty)
         last = decoder.zeros((rows, 1, logits.shape[-1]), logits.dtype)
         arrays.fill(last, logits[:, -1:])  # A view would keep the logits of every token alive.
         return last, states
@@ -129,6 +159,7 @@ class Batch:
             arrays.fill(self._feeds["attention_mask"][:, :width], mask)
             for n, state in enumerate(self._layout.states):
                 self._states[n] = self._joined(state, [self._states[n]])
+            self._in_place = self._decoder.in_place(self._states)
 
     def _joined(self, state: State, parts: Sequence[Array]) -> Array:
         """Returns one state for all rows, in which the shorter parts are padded with zeros."""

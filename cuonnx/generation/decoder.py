@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -11,14 +15,19 @@ from cuonnx.api.io import arrays
 from cuonnx.api.ort.options import SessionOptions
 from cuonnx.api.ort.providers import CPU, CUDA, Providers
 from cuonnx.api.session import InferenceSession
-from cuonnx.errors import Error
+from cuonnx.errors import Error, InvalidArgument
 from cuonnx.generation.folder import Folder
 from cuonnx.generation.layout import Layout, Padding, find_layout
 from cuonnx.generation.sampler import Method, sampler_model
 from cuonnx.ir.dtypes import ON_GPU, Array, DType
+from cuonnx.runtime.dispatch.states import States
 
 _MAX_SAMPLERS = 8
 _SHARED_OPTIONS = ("device_id", "enable_cuda_graph", "user_compute_stream")
+
+
+class Caller(Protocol):
+    failure: Error | None  # of a step that it has started
 
 
 class Decoder:
@@ -40,28 +49,56 @@ class Decoder:
         # A cache with empty slots is never shared, so the model may write its new rows into it.
         updates = state.graph.updates
         caches = self.layout.states if self.layout.padding is Padding.RIGHT else ()
-        self._in_place = tuple(
-            x.past for x in caches if updates.get(x.past) == x.present and x.dtype in ON_GPU
-        )
+        updated = (x for x in caches if updates.get(x.past) == x.present and x.dtype in ON_GPU)
+        self._in_place = {x.past for x in updated if state.dispatcher.compiles}
+        # On a user's stream, calls are not ordered with what CuPy does to their arrays.
+        cuda = self.session.get_provider_options().get(CUDA, {})
+        self.waits = bool(int(cuda.get("user_compute_stream", 0)))
+        self._pasts = [x.past for x in self.layout.states]
+        self._lock = threading.Lock()
+        self._caller: Callable[[], Caller | None] = lambda: None
         self.sampler = functools.lru_cache(_MAX_SAMPLERS)(
             _sampler_opener(self.session, self.layout)
         )
 
+    def in_place(self, states: Sequence[Array]) -> States:
+        """Picks the states that the model may update where they lie."""
+        pairs = zip(self.layout.states, states, strict=True)
+        return States({x.past: array for x, array in pairs if x.past in self._in_place})
+
     def run(
-        self, feeds: Mapping[str, Array], states: Sequence[Array], *, has_past: bool
+        self, feeds: Mapping[str, Array], states: Sequence[Array], in_place: States | None = None
     ) -> tuple[Array, list[Array]]:
-        """Returns the logits and the new states. `feeds` has the inputs by their usual names."""
+        """Returns the logits and the new states. `feeds` has the inputs by their usual names.
+
+        Without `in_place`, the feeds are a prompt. With it they are a step, which does not wait.
+        """
         # These two steer the graph, so they stay on the host, which reads them without waiting.
-        switches = {"use_cache_branch": has_past, "num_logits_to_keep": 1}
-        named = {x.past: array for x, array in zip(self.layout.states, states, strict=True)}
+        switches = {"use_cache_branch": bool(in_place), "num_logits_to_keep": 1}
+        named = dict(zip(self._pasts, states, strict=True))
         for role, x in self.layout.inputs.items():
             if role in switches:
                 named[x.name] = np.full((1,) * len(x.shape or ()), switches[role], x.dtype)
             else:
                 named[x.name] = feeds[role]
-        in_place = self._in_place if self.session._session_state.dispatcher.compiles else ()
-        logits, *presents = self.session._run_in_state(self._outputs, named, None, None, in_place)
+        run, waits = self.session._session_state.run, self.waits or not in_place
+        in_place = in_place or self.in_place(states)
+        logits, *presents = run(self._outputs, named, None, states=in_place, waits=waits)
         return logits, presents
+
+    @contextlib.contextmanager
+    def turn(self, caller: Caller) -> Iterator[None]:
+        """Surrounds a caller's calls, after waiting for the last step of any caller."""
+        with self._lock:
+            last, self._caller = self._caller(), weakref.ref(caller)
+            try:
+                self.session._session_state.finish()
+            except InvalidArgument as error:
+                if last:
+                    last.failure = error
+            if caller.failure:
+                raise caller.failure
+            yield
 
     def upload(self, array: Array) -> Array:
         return arrays.moved(np.ascontiguousarray(array), self._gpu)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from cuonnx.api.io import arrays
 from cuonnx.errors import Fail
 from cuonnx.generation.batch import Batch
 from cuonnx.generation.decoder import Decoder
@@ -37,7 +36,7 @@ def _groups(rows: Sequence[Row], layout: Layout) -> list[list[Row]]:
 def _run(batch: Batch) -> Iterator[Row]:
     """Reads a batch's tokens. A finished row stays in it, so that the shapes do not change."""
     for column in batch.steps():
-        for row, (token,) in zip(batch.rows, arrays.to_host(column).tolist(), strict=True):
+        for row, (token,) in zip(batch.rows, column.tolist(), strict=True):
             if row.is_finished:
                 continue
             if token == NO_TOKEN:

@@ -39,7 +39,12 @@ class Row:
 
     @property
     def is_finished(self) -> bool:
-        return self.has_stopped or len(self.tokens) >= self._max_length
+        return self.has_stopped or self.room <= 0
+
+    @property
+    def room(self) -> int:
+        """The most tokens that it may still gain."""
+        return self._max_length - len(self.tokens)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

@@ -53,6 +53,9 @@ class HostContext(Protocol):
     def run(self, body: Hashable, values: Sequence[Value]) -> list[Value]:
         """Runs a subgraph as a Program of its own, and returns its outputs."""
 
+    def may_unroll(self) -> bool:
+        """True if the last `run` was a few compiled launches, so that the host took longer."""
+
     def infer(self, body: Hashable, values: Sequence[Value], first: int) -> list[TensorType]:
         """Returns the types of a subgraph's outputs from number `first` on, without running it."""
 

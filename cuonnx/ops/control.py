@@ -1,13 +1,15 @@
 """Control flow (If, Loop and Scan), Identity and optionals.
 
 If reads its condition on the host and traces the chosen branch inline. Loop and Scan are host ops,
-which run their body as a Program of its own in each iteration.
+which run their body as a Program of its own: in each iteration, or unrolled for many at a time.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,7 +17,10 @@ from cuonnx.errors import InvalidArgument, InvalidGraph
 from cuonnx.ir.dtypes import BOOL, INT64, INTEGERS, ON_GPU, Array
 from cuonnx.ir.tensor import Tensor, as_tensor, normal_axis
 from cuonnx.ir.values import HostContext, Lazy, TensorType, Value, holds_maps
+from cuonnx.ops import unrolling
 from cuonnx.ops.registry import HostCall, Ints, Subgraph, op
+
+_Scanner: TypeAlias = Callable[..., list[Value]]
 
 
 @op()
@@ -61,6 +66,7 @@ def Loop(
         raise InvalidArgument("the trip count must be one integer")
     if condition and condition.size != 1:
         raise InvalidArgument("the condition must be one value")
+    unrolled, _ = body.detached(partial(unrolling.loop, count))
     counter_shape, going_shape = ((1,) * rank for rank in body.ranks[:2])
 
     def loop(host: HostContext, trips: Value, going: Value, *values: Value) -> list[Value]:
@@ -74,18 +80,27 @@ def Loop(
             counter = np.array(iteration, INT64).reshape(counter_shape)
             return [counter, going.reshape(going_shape), *carried, *others]
 
-        for iteration in itertools.count() if trips is None else range(host.to_host(trips).item()):
-            if not going.item():
-                break
-            again, *results = host.run(program, inputs(iteration))
-            if getattr(again, "size", 0) != 1:
-                raise InvalidArgument("the condition that its body gives must be one value")
-            going = host.to_host(again)
-            carried = results[:count]
-            collected.append(results[count:])
+        iteration, is_steady = 0, False
+        end = math.inf if trips is None else host.to_host(trips).item()
+        while iteration < end and going.item():
+            if is_steady and iteration + unrolling.ITERATIONS <= end:
+                again, last, *results = host.run(unrolled, inputs(iteration))
+                going = host.to_host(again)
+                made = unrolling.ITERATIONS if going else host.to_host(last).item() + 1 - iteration
+                collected.append([x[:made] for x in results[count:]])
+            else:
+                again, *results = host.run(program, inputs(iteration))
+                if getattr(again, "size", 0) != 1:
+                    raise InvalidArgument("the condition that its body gives must be one value")
+                going, made = host.to_host(again), 1
+                collected.append(_as_rows(results[count:]))
+                # If data decides, unrolling may waste iterations, but no more than have been made.
+                if iteration == (1 if going is again else unrolling.ITERATIONS):
+                    is_steady = _may_unroll(host, carried, results)
+            iteration, carried = iteration + made, results[:count]
         if not collected:
             return carried + _empty_outputs(host.infer(program, inputs(0), 1 + count))
-        return carried + _stacked(host, collected)
+        return carried + _concatenated(host, collected)
 
     return host_call(loop, trip_count, condition, *initial, *outer)
 
@@ -109,11 +124,7 @@ def Scan(
         rows.append(x.flip(0) if scan_input_directions and scan_input_directions[n] else x)
     if any(x.shape[0] != rows[0].shape[0] for x in rows):
         raise InvalidArgument("the scanned inputs differ in length")
-    program, outer = body.detached()
-
-    def scan(host: HostContext, states: Value, rows: Value, *outer: Value) -> list[Value]:
-        return _scanned(host, program, states, rows, outer)
-
+    scan, outer = _scanner(body, count, num_scan_inputs)
     results = host_call(scan, [*inputs[:count]], rows, *outer)
     for n, y in enumerate(results[count:]):
         assert isinstance(y, Tensor)  # A scan output is always a stacked tensor.
@@ -135,7 +146,7 @@ def _batched_scan(
 ) -> list[Lazy]:
     """Implements Scan of opset 8, whose inputs have a batch axis and optional sequence lengths."""
     count = _state_count(inputs, num_scan_inputs, body)
-    program, outer = body.detached()
+    scan_one, outer = _scanner(body, count, num_scan_inputs)
     steps = [-1 if backwards else 1 for backwards in directions or [0] * num_scan_inputs]
 
     def scan(host: HostContext, lengths: Value, arrays: Value, *outer: Value) -> list[Value]:
@@ -143,20 +154,20 @@ def _batched_scan(
         if not batch:
             items = [*map(_element_like, arrays)]
             rows = [x[:0] for x in items[count:]]
-            empty = _scanned(host, program, items[:count], rows, outer)[count:]
+            empty = scan_one(host, items[:count], rows, *outer)[count:]
             shapes = [(y.dtype, (longest, *y.shape[1:])) for y in empty]
             return [*arrays[:count], *_empty_outputs(shapes)]
         collected = []
         for n, length in enumerate([longest] * batch if lengths is None else lengths.tolist()):
             rows = [x[n, :length][::step] for x, step in zip(arrays[count:], steps, strict=True)]
             states = [x[n, ...] for x in arrays[:count]]
-            results = _scanned(host, program, states, rows, outer)
+            results = scan_one(host, states, rows, *outer)
             for place, y in enumerate(results[count:], count):
                 # This dispatches to CuPy if `y` is on the GPU. Empty ones and strings are not.
                 results[place] = np.zeros_like(y, shape=(longest, *y.shape[1:]))
                 results[place][:length] = y
-            collected.append(results)
-        return _stacked(host, collected)
+            collected.append(_as_rows(results))
+        return _concatenated(host, collected)
 
     return host_call(scan, lengths, [*inputs], *outer)
 
@@ -171,19 +182,40 @@ def _state_count(inputs: Sequence[Tensor], scanned: int, body: Subgraph) -> int:
     return states
 
 
-def _scanned(
-    host: HostContext, body: object, states: list[Array], rows: list[Array], outer: Sequence[Value]
-) -> list[Array]:
-    """Runs `body` along the first axis of `rows`. Returns the last states and the scan outputs."""
-    if not len(rows[0]):
-        inputs = [*states, *map(_element_like, rows), *outer]
-        return states + _empty_outputs(host.infer(body, inputs, len(states)))
-    collected = []
-    for iteration in range(len(rows[0])):
-        results = host.run(body, [*states, *(x[iteration, ...] for x in rows), *outer])
-        states = results[: len(states)]
-        collected.append(results[len(states) :])
-    return states + _stacked(host, collected)
+def _scanner(body: Subgraph, count: int, scanned: int) -> tuple[_Scanner, list[Lazy]]:
+    """Returns a function that runs `body` along the first axis of some rows, and the outer values.
+
+    The function gives the last `count` states, and then the scan outputs.
+    """
+    program, outer = body.detached()
+    unrolled, _ = body.detached(partial(unrolling.scan, count, scanned))
+
+    def scan(host: HostContext, states: Value, rows: Value, *outer: Value) -> list[Value]:
+        if not (length := len(rows[0])):
+            inputs = [*states, *map(_element_like, rows), *outer]
+            return [*states, *_empty_outputs(host.infer(program, inputs, count))]
+        collected, at, is_steady = [], 0, False
+        while at < length:
+            if is_steady and (end := at + unrolling.ITERATIONS) <= length:
+                results = host.run(unrolled, [*states, *(x[at:end] for x in rows), *outer])
+                collected.append(results[count:])
+            else:
+                results = host.run(program, [*states, *(x[at, ...] for x in rows), *outer])
+                collected.append(_as_rows(results[count:]))
+                if (end := at + 1) == 1:
+                    is_steady = _may_unroll(host, states, results)
+            at, states = end, results[:count]
+        return [*states, *_concatenated(host, collected)]
+
+    return scan, outer
+
+
+def _may_unroll(host: HostContext, carried: Sequence[Value], results: Sequence[Value]) -> bool:
+    """True if the last iteration shows that many can run as one; see `unrolling`."""
+    if not all(hasattr(x, "dtype") and x.dtype in ON_GPU for x in (*carried, *results)):
+        return False
+    pairs = zip(carried, results, strict=False)
+    return all((a.dtype, a.shape) == (b.dtype, b.shape) for a, b in pairs) and host.may_unroll()
 
 
 def _element_like(array: Array) -> Array:
@@ -196,11 +228,15 @@ def _empty_outputs(types: Sequence[TensorType]) -> list[Array]:
     return [np.zeros((0, *shape), dtype) for dtype, shape in types]
 
 
-def _stacked(host: HostContext, iterations: Sequence[Sequence[Array]]) -> list[Array]:
-    """Stacks each output's values from all the iterations along a new first axis."""
-    if any(x is None or isinstance(x, list) for outputs in iterations for x in outputs):
+def _as_rows(outputs: Sequence[Value]) -> list[Array]:
+    """Gives each scan output of one iteration a first axis, along which all are concatenated."""
+    if any(x is None or isinstance(x, list | dict) for x in outputs):
         raise InvalidGraph("only tensors can be collected from the iterations of its body")
-    return [joined(host, "stack", arrays, 0) for arrays in zip(*iterations, strict=True)]
+    return [x[None] for x in outputs]
+
+
+def _concatenated(host: HostContext, iterations: Sequence[Sequence[Array]]) -> list[Array]:
+    return [joined(host, "concatenate", arrays, 0) for arrays in zip(*iterations, strict=True)]
 
 
 def joined(host: HostContext, how: str, arrays: Sequence[Array], axis: int) -> Array:

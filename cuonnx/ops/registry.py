@@ -52,8 +52,13 @@ class Subgraph(Protocol):
     def __call__(self, *inputs: Lazy) -> list[Lazy]:
         """Traces the graph inline, as part of the caller, and returns its outputs."""
 
-    def detached(self) -> tuple[Hashable, list[Lazy]]:
-        """Returns a body for `HostContext.run`, and the outer values that follow its inputs."""
+    def detached(
+        self, wrapper: Callable[..., Sequence[Lazy]] | None = None
+    ) -> tuple[Hashable, list[Lazy]]:
+        """Returns a body for `HostContext.run`, and the outer values that follow its inputs.
+
+        A `wrapper` is traced in the graph's place, on a function for the graph and on the inputs.
+        """
 
 
 Dims: TypeAlias = Sequence[Dim]

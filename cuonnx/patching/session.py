@@ -19,6 +19,7 @@ from cuonnx.frontend.modelfile import reread
 from cuonnx.ir.dtypes import Array
 from cuonnx.patching import installed
 from cuonnx.patching.fallback import FallbackState
+from cuonnx.runtime.dispatch.states import NO_STATES, States
 from cuonnx.views.parts import View
 
 # onnxruntime runs some models that break the standard, so it decides on those too.
@@ -137,7 +138,7 @@ class Session(InferenceSession):
         feeds: Mapping[str, Any],
         options: RunOptions | None,
         outputs_on_host: bool | None = None,
-        states: tuple[str, ...] = (),
+        states: States = NO_STATES,
     ) -> list[Array]:
         """Runs a call. Some of a model's needs show only once it is traced with real feeds."""
         state = self._session_state

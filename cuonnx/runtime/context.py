@@ -40,19 +40,27 @@ class ExecutionContext:
         self.unchecked: dict[DeviceAsserts, None] = {}  # of the stages that may still be running
         self._side_transfers: Transfers | None = None
         self._needs_recovery = False
+        self._busy_stream: int | None = None  # that of the last call, if it did not wait
 
-    def run(self, work: Callable[[], _Result], follow_caller: bool = False) -> _Result:
+    def run(
+        self, work: Callable[[], _Result], follow_caller: bool = False, waits: bool = True
+    ) -> _Result:
         """Does `work` on the GPU and waits for it. The context stays usable whatever ends that.
 
         With `follow_caller`, the work is ordered after that on the caller's current stream.
+        Unless it `waits`, the next call in this context does that, and raises the failed asserts.
         """
         with self.backend.activate(follow_caller=follow_caller):
+            if self._busy_stream not in (None, self.backend.stream):
+                self.backend.wait_for_all_streams()
+            self._busy_stream = None if waits else self.backend.stream
             if self._needs_recovery:  # The last recovery was itself interrupted.
                 self._recover()
             try:
                 self._needs_recovery = True
                 result = work()
-                self.finish(always=follow_caller)
+                if waits:
+                    self.finish(always=follow_caller)
                 self._needs_recovery = False
             except BaseException as error:
                 # A failed assert is the likely cause of any later error.

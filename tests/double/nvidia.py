@@ -206,6 +206,7 @@ def fake_cupy(machine):
         getDevice=machine.get_device,
         setDevice=machine.set_device,
         getDeviceCount=lambda: 2,
+        driverGetVersion=lambda: 12040,  # It has no green contexts.
         deviceGetAttribute=lambda *_: 16,
         streamSynchronize=machine.synchronize,
         deviceSynchronize=machine.synchronize,

@@ -99,5 +99,5 @@ def test_an_error_is_one_line(words, message, folder, capsys):
 
 
 def test_ctrl_c_ends_it_quietly(folder):
-    with mock.patch.object(cuonnx.InferenceSession, "run", side_effect=KeyboardInterrupt):
+    with mock.patch("cuonnx.api.state.SessionState.run", side_effect=KeyboardInterrupt):
         assert generate(folder, "--prompt", "Hi") == 130

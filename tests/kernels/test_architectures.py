@@ -10,6 +10,7 @@ import pytest
 
 from cuonnx.compiler.target import Target
 from cuonnx.cuda import nvrtc
+from cuonnx.runtime.dispatch.states import States
 from cuonnx.runtime.memory import batched_copy
 from cuonnx.runtime.stages.launches import Launches
 from tests.double import CpuBackend, Matmul
@@ -110,8 +111,8 @@ def every_candidate(target):
         for nodes, feeds, weights in WORK:
             session = open_session(model(nodes, feeds, weights), double=True)
             backend_of(session).target = target
-            states = (*feeds.keys() & {"past"},)
             on_gpu = {name: CpuBackend.xp.asarray(x) for name, x in feeds.items()}
+            states = States({name: on_gpu[name] for name in feeds.keys() & {"past"}})
             session._session_state.run(None, on_gpu, None, warm_up=True, states=states)
     return sorted(codes)
 

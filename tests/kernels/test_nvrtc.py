@@ -111,7 +111,7 @@ def test_an_nvrtc_that_is_too_new_for_the_driver_is_refused(monkeypatch):
 @pytest.mark.parametrize("python", [sys.executable, "no such program"], ids=["works", "fails"])
 def test_processes_share_many_kernels_where_that_works(python, compilations, monkeypatch):
     monkeypatch.setattr(nvrtc.os, "cpu_count", lambda: 4)
-    monkeypatch.setattr(nvrtc, "_MIN_SHARE", 2)
+    monkeypatch.setattr(nvrtc, "MANY_SOURCES", 2)
     monkeypatch.setattr(sys, "executable", python)
     texts = [TINY.replace("1", str(n)) for n in range(4)]
     cubins = nvrtc.compile_all(texts, Target.of(90))

@@ -32,7 +32,7 @@ from cuonnx.cuda import nvrtc, nvrtc_worker
 os.cpu_count, own, compile_ = lambda: 4, [], nvrtc_worker._compile
 nvrtc_worker._compile = lambda *args: own.append(args) or compile_(*args)
 cubins = nvrtc.compile_all([f"// {n}" for n in range(20)], Target.of(90))
-assert len(own) == 10, "a second process should have compiled the others"
+assert len(own) == 7, "two more processes should have compiled the others"
 print(sorted({cubin[0] for cubin in cubins}))
 """
 

@@ -1,5 +1,8 @@
 """What only a real GPU can show: other libraries' arrays, streams, and captured graphs."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -116,8 +119,35 @@ def test_the_limit_counts_the_arrays_of_the_cupy_tier():
         assert_close(session.run(None, {"x": x, "b": BIAS})[0], x @ W + BIAS)
 
 
-def test_a_capture_that_is_broken_off_gives_way_to_plain_launches(cupy, caplog):
+def test_another_thread_may_wait_for_the_gpu_while_graphs_are_captured(cupy, caplog):
+    session, is_done = open_session(MODEL), threading.Event()
+
+    def wait_again_and_again():
+        while not is_done.is_set():
+            cupy.cuda.Device().synchronize()
+
+    def launch(_stream):
+        pool.submit(cupy.cuda.Device().synchronize).result()
+
+    with ThreadPoolExecutor(2) as pool, backend_of(session).activate(follow_caller=False):
+        waiting = pool.submit(wait_again_and_again)
+        try:
+            backend_of(session).capture([launch])
+            for rows in np.repeat(2 ** np.arange(12), 3):
+                x = normal((rows, 8))
+                assert_close(session.run(None, {"x": x, "b": BIAS})[0], x @ W + BIAS)
+            session.warmup({"x": x, "b": BIAS})
+        finally:
+            is_done.set()
+        waiting.result()
+    assert "broke off" not in caplog.text
+
+
+def test_a_capture_that_is_broken_off_gives_way_to_plain_launches(cupy, caplog, monkeypatch):
+    """That can happen with a driver that is too old for green contexts."""
     device, streams = backend_of(open_session(MODEL)), []
+    ordinary = cupy.cuda.Stream(non_blocking=True)
+    monkeypatch.setattr("cuonnx.cuda.capture._stream", lambda _: ordinary)
 
     def launch(stream):
         if not streams:

@@ -45,12 +45,13 @@ def spy(session, method):
 
 def test_a_bucket_is_captured_when_it_returns_and_serves_other_sizes():
     session = open_session(MODEL)
-    capture, load = spy(session, "capture"), spy(session, "load")
+    capture = spy(session, "capture")
     check(session, 1, 100)
+    load = spy(session, "load")
     assert capture.call_count == 0
     for batch, length in [(1, 128), (2, 50), (1, 97), (11, 11)]:
         check(session, batch, length)
-    assert (capture.call_count, load.call_count) == (1, 1)
+    assert (capture.call_count, load.call_count) == (1, 0)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

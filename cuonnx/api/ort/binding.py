@@ -129,10 +129,12 @@ class IOBinding:
         session, outputs = self._session, self._outputs
         on_host = all(output.device is None for output in outputs.values())
         in_place = self._updated_in_place()
-        feeds = in_place.feeds if in_place.inputs else self._inputs  # Bare arrays have a FastPath.
-        results = session._run_in_state([*outputs], feeds, options, on_host, in_place.inputs)
-        copies, made = [], {}
+        feeds = in_place.feeds if in_place.updated else self._inputs  # Bare arrays have a FastPath.
+        results = session._run_in_state([*outputs], feeds, options, on_host, in_place.states)
+        copies, made, updated = [], {}, in_place.updated
         for name, result in zip(outputs, results, strict=True):
+            if name in updated and result is updated[name]:
+                continue
             device, value, is_callers = outputs[name]
             if (owner := in_place.output_holding(result)) == name:
                 continue

@@ -9,6 +9,7 @@ from cuonnx.cuda.protocol import ALIGNMENT, Backend
 from cuonnx.frontend.model import Graph
 from cuonnx.ir.dtypes import ON_GPU, Array
 from cuonnx.ir.values import Value
+from cuonnx.runtime.dispatch.states import NO_STATES, States
 
 _WIDEST_LOAD = 32  # bytes; one may overhang the data, up to the next multiple of its size
 
@@ -19,14 +20,16 @@ class InPlace:
     def __init__(
         self, state: SessionState, inputs: Mapping[str, Value], outputs: Mapping[str, Value]
     ) -> None:
-        self.state, self.inputs, self.feeds = state, tuple[str, ...](), inputs
+        self.state, self.states, self.feeds = state, NO_STATES, inputs
+        self.updated: dict[str, Array] = {}  # the inputs' arrays, by their outputs' names
         self._outputs: dict[int, str] = {}  # by their addresses
         # A session that has fallen back to onnxruntime has no GPU, and no dispatcher.
         if state.gpu is not None and state.dispatcher.compiles:
             assert state.dispatcher.backend
             self._backend = backend = state.dispatcher.backend
             pairs = _pairs(state.graph, backend, inputs, outputs)
-            self.inputs = (*pairs,)
+            self.states = States({name: inputs[name] for name in pairs})
+            self.updated = {output: inputs[name] for name, output in pairs.items()}
             self._outputs = {backend.address(outputs[name]): name for name in pairs.values()}
 
     def output_holding(self, result: Value) -> str | None:

@@ -227,6 +227,15 @@ class RunOptions(_Options):
             for follower in [*vars(self).get("_followers", ())]:
                 follower.terminate = bool(value)
 
+    @property
+    def _shrinks(self) -> bool:
+        return "gpu" in self._entries.get(SHRINKAGE, "")
+
+    @property
+    def _is_plain(self) -> bool:
+        """True if a call with these options may take the fast path."""
+        return not (self.terminate or self._adapters or self._shrinks)
+
     def add_active_adapter(self, adapter: Any) -> None:
         """Notes a LoRA adapter for a fallback to onnxruntime. cuonnx itself refuses such calls."""
         self._adapters.append(adapter)

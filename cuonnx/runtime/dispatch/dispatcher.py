@@ -35,11 +35,13 @@ from cuonnx.runtime.dispatch.program import (
 )
 from cuonnx.runtime.dispatch.specializer import Settings, Specializer
 from cuonnx.runtime.pool import ContextPool
+from cuonnx.runtime.stages.compiled import CompiledStage
 from cuonnx.runtime.stored.store import SegmentStore
 
 # Each trace of a graph, and each Program root, is a surplus once there are MAX_SPECIALIZATIONS.
 _MAX_SURPLUS = 256  # Then the session resets, which frees their kernels and constants.
 _MAX_MEMOIZED = 256
+_MAX_UNROLLED_LAUNCHES = 16  # of a loop's body; more take the GPU as long as a call takes Python
 _EARLY = 32  # segments, which get all of a call's sizes; later ones pick out those that they use
 _Result = TypeVar("_Result")
 
@@ -64,7 +66,7 @@ class Dispatcher:
         self.program: Program = {}
         self.dependents: WeakSet[Dependent] = WeakSet()
         self.trace_count = self._surplus = 0
-        self._model, self._settings = Body(graph), settings
+        self._model, self.settings = Body(graph), settings
         seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
         self._entropy = zip(itertools.repeat(seed), itertools.count())
 
@@ -128,7 +130,7 @@ class Dispatcher:
         key = outputs, frame.admit(feeds), host_scalars, frame.request.states
         if not isinstance(root := program.get(key), Root):
             # Regions round differently from the whole, so results would depend on earlier calls.
-            may_cut = not self._settings.deterministic
+            may_cut = not (self.settings.deterministic or body.wrapper)
             self._surplus += len(program) >= MAX_SPECIALIZATIONS
             root = program[key] = Root(Paths(outputs, may_cut=may_cut, has_gpu=bool(self.backend)))
         is_storable = self._store and body is self._model and not root.paths.regions
@@ -288,19 +290,32 @@ class _HostContext:
     def __init__(self, dispatcher: Dispatcher, frame: Frame, caller: Specialization) -> None:
         self._dispatcher, self._programs = dispatcher, caller.bodies
         self._request = frame.request._replace(outputs_on_host=False, states=())
+        self._latest = frame
         self.xp: ModuleType = dispatcher.backend.xp if dispatcher.backend else np
         self.to_host, self.to_device = dispatcher.to_host, dispatcher.to_device
 
     def run(self, body: Body, values: Sequence[Value]) -> list[Value]:
         if len(values) != len(body.inputs):
             raise InvalidGraph("its body does not take as many inputs as it is given")
-        frame = Frame(self._request)
+        self._latest = frame = Frame(self._request)
         if self._request.warm_up and not body.is_region:  # Once is enough for a whole loop.
             self._request = self._request._replace(warm_up=False)
         feeds = dict(zip(body.inputs, values, strict=True))
         program = self._programs.setdefault(body, {})
         refs = self._dispatcher.follow(body, program, frame, feeds, body.graph.output_names)
         return [self._dispatcher.fetch(frame, ref) for ref in refs]
+
+    def may_unroll(self) -> bool:
+        frame, request, settings = self._latest, self._request, self._dispatcher.settings
+        # Fusion across iterations rounds differently, and reports are about the graph's own nodes.
+        if settings.deterministic or request.observer or request.profile_hook:
+            return False
+        if len(frame.specializations) != 1 or frame.host_reads or ENTROPY in frame.values:
+            return False
+        (only,) = frame.specializations
+        stages = only.parts[-1].stages if only.segment.work else ()
+        launches = [len(x.executable.steps) for x in stages if isinstance(x, CompiledStage)]
+        return len(stages) == len(launches) == 1 and launches[0] <= _MAX_UNROLLED_LAUNCHES
 
     def infer(self, body: Body, values: Sequence[Value], first: int) -> list[TensorType]:
         return output_types(body, values, first, self.to_host)

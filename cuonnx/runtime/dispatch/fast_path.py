@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from cuonnx.ir.program import ENTROPY
 from cuonnx.ir.values import Value
@@ -13,19 +14,21 @@ from cuonnx.runtime.dispatch.dispatcher import Dispatcher
 from cuonnx.runtime.dispatch.frame import Frame, Request
 from cuonnx.runtime.dispatch.overlap import CopyComputeOverlap, sizes_of
 from cuonnx.runtime.dispatch.program import Part, Specialization
+from cuonnx.runtime.dispatch.states import States
 from cuonnx.runtime.stages.compiled import CompiledStage
 from cuonnx.runtime.stages.instance import Instance
 
 
 def call_signature(
-    names: Any, feeds: Any, outputs_on_host: bool | None, states: tuple[str, ...]
+    names: Any, feeds: Any, outputs_on_host: bool | None, states: States
 ) -> Hashable:
     """Makes a key of all that validation and guards see. It raises unless feeds are arrays."""
     if names is not None and not isinstance(names, list | tuple):
         return None
-    arrays = [(name, type(x), x.dtype, x.shape) for name, x in feeds.items()]
-    signature: tuple[Any, ...] = (type(feeds), *(names or ()), outputs_on_host, states, *arrays)
-    return signature
+    known = states.arrays
+    arrays = [(name, type(x), x.dtype, x.shape) for name, x in feeds.items() if name not in known]
+    signature: tuple[Any, ...] = (type(feeds), *(names or ()), outputs_on_host, *arrays)
+    return states.signature, signature
 
 
 class FastPath:
@@ -51,31 +54,34 @@ class FastPath:
         """Lets go of the stage, so that the next call follows the Program again."""
         self._stage: CompiledStage | None = None
         self._overlap: CopyComputeOverlap | None = None
-        self._settled: dict[ExecutionContext, tuple[Instance, int]] = {}  # with the stage's epoch
+        # With the stage's epoch, and the States whose addresses it has.
+        self._settled: dict[ExecutionContext, tuple[Instance, int, ref[States]]] = {}
 
-    def run(self, given: Mapping[str, Value]) -> list[Value]:
+    def run(self, given: Mapping[str, Value], request: Request, states: States) -> list[Value]:
         """Runs one call in the current context, which may still be at work afterwards."""
         dispatcher, stage = self._dispatcher, self._stage
-        feeds = dispatcher.localize({name: given[name] for name in self._inputs}, self.request)
+        feeds = dispatcher.localize(given, request)
         if stage and (settled := self._settled.get(dispatcher.pool.current)):
-            instance, epoch = settled
-            is_same_memory = not self.request.states or instance.states == stage.states(feeds)
+            instance, epoch, seen = settled
+            is_same_memory = seen() is states or instance.states == stage.states(feeds)
             if epoch == stage.epoch and instance.only_replays and is_same_memory:
                 return self._launch(instance, instance.launch_replay, feeds)
-        return dispatcher.with_lock(partial(self._run_with_lock, feeds), self.request)
+        return dispatcher.with_lock(partial(self._run_with_lock, feeds, request, states), request)
 
-    def _run_with_lock(self, feeds: Mapping[str, Value]) -> list[Value]:
-        dispatcher = self._dispatcher
+    def _run_with_lock(
+        self, given: Mapping[str, Value], request: Request, states: States
+    ) -> list[Value]:
+        dispatcher, feeds = self._dispatcher, {name: given[name] for name in self._inputs}
         if not (stage := self._stage):
-            results = dispatcher.run(frame := Frame(self.request), feeds, self._outputs)
+            results = dispatcher.run(frame := Frame(request), feeds, self._outputs)
             if not self._stage:  # Another thread may have linked it meanwhile.
                 self._link(frame, feeds)
             return results
         if self._overlap and self._overlap.admit(feeds):
             return [*map(self._overlap.run(feeds).__getitem__, self._keys)]
-        instance = stage.select(self._sizes, states=(states := stage.states(feeds)))
-        if not self._overlap and stage.is_settled(self._sizes, states):
-            self._settled[dispatcher.pool.current] = instance, stage.epoch
+        instance = stage.select(self._sizes, states=(addresses := stage.states(feeds)))
+        if not self._overlap and stage.is_settled(self._sizes, addresses):
+            self._settled[dispatcher.pool.current] = instance, stage.epoch, ref(states)
         return self._launch(instance, instance.launch, feeds)
 
     def _launch(
@@ -92,7 +98,7 @@ class FastPath:
                 results = only.segment.results
             case _:
                 return
-        self._keys = [keys[ref] for ref in results if isinstance(ref, int) and ref in keys]
+        self._keys = [keys[x] for x in results if isinstance(x, int) and x in keys]
         if len(set(self._keys)) < len(results) or frame.host_reads or ENTROPY in frame.values:
             return
         self._sizes, pool = sizes_of(feeds), self._dispatcher.pool

@@ -48,7 +48,7 @@ class Arena:
         self._memory, self.address, self.size = memory, memory.ptr, size
 
     def write_sizes(self, sizes: tuple[int, ...]) -> None:
-        if sizes != self._sizes:
+        if sizes is not self._sizes and sizes != self._sizes:
             self._sizes = None
             self._transfers.upload(self.address, np.array(sizes or [0], np.int64))
             self._sizes = sizes

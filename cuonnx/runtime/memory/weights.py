@@ -43,7 +43,7 @@ class Weights:
         wanted = [x for x in dict.fromkeys(used) if x.is_constant]
         numbers = self._numbering.of(wanted)
         keys = {x: (numbers[x], plan.storage[x]) for x in wanted}
-        missing = [x for x in wanted if keys[x] not in self._addresses]
+        missing = [*{keys[x]: x for x in wanted if keys[x] not in self._addresses}.values()]
         if missing:
             block, addresses = _allocate(missing, plan, transfers.backend)
             _fill(addresses, self._resident(numbers, plan), plan, binder, transfers)
@@ -92,6 +92,7 @@ def _fill(
     scratch: dict[Tensor, Memory] = {}
     bounds = Bounds({}, {}, needs_index64(map(int, index_limits(graph.toposort(steps)))))
     _upload(targets, transfers)
+    binder.load_setup(map(binder.launchables.__getitem__, steps), index64=bounds.index64)
     for root in steps:
         buffers = binder.launchables[root].buffers
         for x in buffers:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from cuonnx.cuda.launch import Code
+from cuonnx.cuda.nvrtc import MANY_SOURCES
 from cuonnx.cuda.protocol import Backend, sequence
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.launchable import Bindings, BoundLaunch, Candidate, Launchable, LaunchSpec
 from cuonnx.runtime.stages.device_asserts import DeviceAsserts
+
+_POLL = 0.002  # seconds
 
 
 class Binder:
@@ -19,6 +23,25 @@ class Binder:
         self.launchables, self._backend = launchables, backend
         self.asserts = DeviceAsserts({root: x.checks for root, x in launchables.items()}, backend)
         self._functions: dict[bool, dict[Code, Any]] = {}  # by whether indices have 64 bits
+        self._complete: set[bool] = set()
+        self._is_compiled: Callable[[], bool] = lambda: True
+
+    def start_compiling(self, steps: Iterable[Launchable]) -> None:
+        """Starts on the code that these steps may need, if it is much, for a later `bind`."""
+        if len(codes := _precompiled(steps)) >= MANY_SOURCES:
+            self._is_compiled = self._backend.compile_in_background(codes, index64=False)
+
+    def load_setup(self, steps: Iterable[Launchable], *, index64: bool) -> None:
+        """Loads the code of the steps that prepare weights, without waiting for the rest."""
+        self._load(_precompiled(steps), index64)
+
+    def load_all(self, steps: Iterable[Launchable], *, index64: bool) -> None:
+        """Loads the code that a call's steps may need, so that no later shape compiles."""
+        if index64 not in self._complete:
+            while not self._is_compiled():
+                time.sleep(_POLL)
+            self._load(_precompiled(steps), index64)
+            self._complete.add(index64)
 
     def bind(self, root: Tensor, candidate: Candidate, bindings: Bindings) -> BoundLaunch:
         """Joins all launches of one candidate for the step that computes `root`."""
@@ -51,14 +74,15 @@ class Binder:
         return BoundLaunch(self._backend.bind(function, dims, shared_bytes, arguments), [code])
 
     def _load(self, codes: Iterable[Code], index64: bool) -> dict[Code, Any]:
-        """The first load includes all that any shape may need, so that no later call compiles."""
-        if index64 not in self._functions:
-            slowest_first = sorted(self.launchables.values(), key=lambda x: not x.compiles_slowly)
-            codes = [*(code for x in slowest_first for code in x.precompiled()), *codes]
         functions = self._functions.get(index64, {})
         if new := [code for code in dict.fromkeys(codes) if code not in functions]:
             functions.update(zip(new, self._backend.load(new, index64=index64), strict=True))
         return self._functions.setdefault(index64, functions)
+
+
+def _precompiled(steps: Iterable[Launchable]) -> list[Code]:
+    slowest_first = sorted(steps, key=lambda x: not x.compiles_slowly)
+    return [*dict.fromkeys(code for x in slowest_first for code in x.precompiled())]
 
 
 def _codes(candidates: Iterable[Candidate]) -> list[Code]:

@@ -47,6 +47,7 @@ class CompiledStage:
         self.executable = Executable(stage, symbol_count, target, is_resident, stored)
         self._caches = {context: (cache := _InstanceCache(self.executable, context))}
         plan, transfers = self.executable.plan, context.transfers
+        cache.binder.start_compiling(self.executable.steps)  # while the weights are uploaded
         self._weights = context.weights.prepare(plan, cache.binder, transfers)
         self._exact_shapes = ExactShapePolicy()
         self.epoch = 0  # grows whenever an Instance is made, which may displace others

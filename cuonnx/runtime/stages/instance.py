@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuonnx.compiler.schedule.plan import nodes_of
 from cuonnx.cuda.protocol import ProfileHook
-from cuonnx.ir.dtypes import Array
+from cuonnx.ir.dtypes import Array, DType
 from cuonnx.ir.symbolic.bounds import Bounds
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.launchable import Bindings
@@ -21,6 +21,13 @@ from cuonnx.runtime.stages.executable import Executable
 from cuonnx.runtime.stages.launches import Launches
 
 _clock = itertools.count()
+
+
+class _Outputs(NamedTuple):
+    """The results of a call with certain sizes, by their keys."""
+
+    feeds: list[tuple[int, Any]]  # that are a State as it was fed, with its own key
+    others: list[tuple[int, Tensor, DType, tuple[int, ...]]]
 
 
 class Instance:
@@ -48,12 +55,16 @@ class Instance:
         self.bindings = Bindings(addresses, arena.address, bounds, context.backend)
         self._generations = arena.generation, context.autotuner.generation
         roots = [step.root for step in executable.plan.launches]
+        binder.load_all(executable.steps, index64=bounds.index64)
         self.launches = Launches(roots, binder, self.bindings, context.autotuner)
         self.last_used, self._calls = next(_clock), 0
         # The other contexts of a session take the choices that its first one makes.
         keys = len(self.launches.tunable) if context.is_first else 0
         self._autotunes_at = autotune.calls_before_autotuning(keys)  # 0 for never
         self._autotuning: Iterator[autotune.Pause] | None = None
+        # A FastPath gives the same tuple of sizes, and wants the same results, in every call.
+        self._output_sizes: tuple[int, ...] | None = None
+        self._outputs = _Outputs([], [])
 
     @property
     def only_replays(self) -> bool:
@@ -116,9 +127,12 @@ class Instance:
         It waits for the GPU only if a result goes `to_host`.
         """
         executable, context, addresses = self._executable, self._context, self.bindings.addresses
-        shapes, transfers = executable.output_shapes(*sizes), context.transfers
-        results, waits = {}, False
-        for (key, x, dtype), shape in zip(executable.outputs, shapes, strict=True):
+        if sizes is not self._output_sizes:
+            self._output_sizes, self._outputs = None, self._outputs_for(values, sizes, to_host)
+            self._output_sizes = sizes
+        (feeds, others), transfers, waits = self._outputs, context.transfers, False
+        results = {key: values[feed] for key, feed in feeds} if feeds else {}
+        for key, x, dtype, shape in others:
             if 0 in shape:
                 results[key] = (np.empty if key in to_host else context.backend.empty)(shape, dtype)
             elif key in to_host:
@@ -132,6 +146,18 @@ class Instance:
         else:
             transfers.flush()
         return results
+
+    def _outputs_for(
+        self, values: Mapping[Any, Array], sizes: tuple[int, ...], to_host: Container[int]
+    ) -> _Outputs:
+        outputs, states = _Outputs([], []), self._executable.plan.states
+        shapes = self._executable.output_shapes(*sizes)
+        for (key, x, dtype), shape in zip(self._executable.outputs, shapes, strict=True):
+            if x in states and not to_host and values[states[x]].shape == shape:
+                outputs.feeds.append((key, states[x]))
+            else:
+                outputs.others.append((key, x, dtype, shape))
+        return outputs
 
     def _autotune(self, warm_up: bool) -> None:
         """Autotunes to the end for `warm_up`, and otherwise for one short slice of time."""
