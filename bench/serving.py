@@ -1,7 +1,9 @@
-"""What a service sees: threads, many paths, and memory. Run `python -m bench.serving`."""
+"""What a service sees: threads, many paths, loops and memory. Run `python -m bench.serving`."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import statistics
 import tempfile
 import time
@@ -13,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import cuonnx
-from bench import branching, engines, models, report
+from bench import branching, engines, jobs, models, report
 from bench.branching import links, normal, parse
 
 CPU = "CPUExecutionProvider"
@@ -63,6 +65,20 @@ def many_paths(provider: str) -> Iterator[list[str]]:
         yield [name, f"{fresh:.2f} ms for fresh feeds, {repeated:.2f} for repeated ones"]
 
 
+def loop() -> Iterator[list[str]]:
+    text = """g (int64 n, float[64,64] x) => (float[] y) {
+        y = Loop(n, , x) <body = b (int64 i, bool c, float[64,64] h) => (bool d, float[64,64] t) {
+            m = MatMul(h, w)  t = Tanh(m)  d = Identity(c) }> }"""
+    model, feeds = parse(text, w=normal((64, 64), scale=0.1)), {"x": normal((64, 64))}
+    feeds["n"] = np.array(1000)
+    for name in ("cuonnx", "onnxruntime"):
+        with contextlib.suppress(engines.Missing):
+            new = engines.library(name).InferenceSession
+            session = new(model.SerializeToString(), providers=[engines.CUDA])
+            each = jobs.median_ms(functools.partial(session.run, None, feeds), warm_ups=3, least=7)
+            yield [f"A `Loop` of 1,000 small MatMuls and Tanhs, {name}", f"{each:.1f} µs a turn"]
+
+
 def weights() -> list[str]:
     heads = {f"w{n}": normal((1024, 1024), n) for n in range(8)}
     nodes, outputs = links("y# = MatMul(x, w#)", 8), links(", float[] y#", 8)[1:]
@@ -102,7 +118,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "minilm.onnx")
             models.export(models.Variant("bert", "fp32", "torchscript"), path, **MINILM)
-            rows += [*threads(path), *many_paths(engines.CUDA), weights()]
+            rows += [*threads(path), *many_paths(engines.CUDA), *loop(), weights()]
     print(report.table("Measure|Result", rows))
 
 

@@ -22,7 +22,7 @@ from cuonnx.ir.tensor import Tensor, apply, full, make
 from cuonnx.ops.quantization import spread
 
 MAX_GEMV_ROWS = 8  # With more, only the tensor cores beat dequantising the weights first.
-_MAX_ROWS = 64
+_MAX_ROWS = 256  # With more, a library's GEMM makes up for expanding the weights first.
 _MIN_BLOCK = 16
 
 

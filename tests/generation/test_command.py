@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 
-import cuonnx
 from cuonnx.tools.cli import main
 from tests.generation.folders import (
     builder_folder,

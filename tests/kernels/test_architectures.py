@@ -17,7 +17,7 @@ from tests.double import CpuBackend, Matmul
 from tests.support import backend_of, normal, open_session
 
 HEADER = '<ir_version: 10, opset_import: ["" : 24, "ai.onnx.ml" : 3, "com.microsoft" : 1]>'
-ONLY_HOPPER = {"gemm/splitk_sm90.cu", "gemm/pingpong_sm90.cu"}
+ONLY_HOPPER = {"gemm/splitk_sm90.cu", "gemm/pingpong_sm90.cu", "attention/flash_sm90.cu"}
 TREE = """TreeEnsembleRegressor<n_targets=1, nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2],
     nodes_featureids=[0,0,0], nodes_modes=["BRANCH_LEQ","LEAF","LEAF"], nodes_values=[0.0,0.0,0.0],
     nodes_truenodeids=[1,0,0], nodes_falsenodeids=[2,0,0], target_treeids=[0,0],
@@ -35,7 +35,10 @@ def halves(*shape):
 
 # Nodes, their feeds and their weights. The sizes are those that need the most shared memory.
 WORK = [
+    ("y = Attention(x, k, k)", {"x": halves(1, 1, 99, 128), "k": halves(1, 1, 9, 128)}, {}),
+    ("y = Attention(x, k, k)", {"x": halves(1, 1, 99, 256), "k": halves(1, 1, 9, 256)}, {}),
     ("y = Attention(x, k, k)", {"x": halves(1, 1, 2, 128), "k": halves(1, 1, 9, 128)}, {}),
+    ("y = Attention(x, x, x)", {"x": halves(1, 1, 500, 64)}, {}),
     ("y = Attention(x, x, x)", {"x": normal((1, 1, 2, 128))}, {}),
     ("c = Conv(x, w) y = Relu(c)", {"x": halves(8, 64, 56, 56)}, {"w": halves(256, 64, 3, 3)}),
     ("y = Conv(x, w)", {"x": np.ones((1, 8, 9), "f8")}, {"w": np.ones((128, 8, 3), "f8")}),

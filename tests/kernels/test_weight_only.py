@@ -20,7 +20,7 @@ from tests.support import (
     trace_count,
 )
 
-KERNEL = "gemm_weight_only"
+KERNEL, FOR_MORE_ROWS = "gemm_weight_only", "gemm_dequantizing"
 
 
 def assert_near(actual, expected, kind):
@@ -51,14 +51,17 @@ def has_mma(session, kind="float16"):
         (2, 64, None),
     ],
 )
-def test_every_weight_is_dequantised_exactly(bits, block, zeros, kind):
+@pytest.mark.parametrize("rows", [2, 8, 64])
+def test_every_weight_is_dequantised_exactly(bits, block, zeros, kind, rows):
     model, dense, _ = matmul_nbits_model(bits, block, 64, 19, kind, zeros)
     (node,) = model.graph.node
     del node.input[5]
     session, dtype = open_session(model), FLOAT_TYPES[kind][0]
-    picks = np.eye(64, dtype=dtype).reshape(8, 1, 8, 64)
+    if rows > 8 and not has_mma(session, kind):
+        pytest.skip("needs tensor cores")
+    picks = np.eye(64, dtype=dtype).reshape(-1, 1, rows, 64)
     found = np.concatenate([session.run(None, {"a": a})[0][0] for a in picks])
-    assert latest_kernels(session) == [KERNEL]
+    assert latest_kernels(session) == [KERNEL if rows <= 8 else FOR_MORE_ROWS]
     assert_close(found, dense.astype(dtype), 1e-6 if kind == "float" else 0)
 
 
@@ -68,7 +71,8 @@ def test_every_weight_is_dequantised_exactly(bits, block, zeros, kind):
         (1, 4, 4384, 21, "float16"),
         (7, 8, 1120, 70, "bfloat16"),
         (13, 4, 2080, 70, "float16"),
-        (35, 4, 1056, 33, "float16"),
+        (2, 2, 2112, 40, "bfloat16"),
+        (30, 4, 1056, 33, "float16"),
         (3, 4, 2080, 70, "float"),
     ],
 )
@@ -80,15 +84,29 @@ def test_every_config_is_right_at_ragged_sizes(rows, bits, inner, width, kind, m
     sources = set()
     for _ in each_candidate(session, {"a": a}, monkeypatch):
         assert_near(*session.run(None, {"a": a}), a.astype("f8") @ dense + bias, kind)
-        assert latest_kernels(session) == [KERNEL]
-        sources.update(code.text for code in latest_codes(session))
+        sources.update(code.text for code in latest_codes(session) if code.name == KERNEL)
     assert len(sources) >= 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "bits", "inner", "width", "kind"),
+    [(35, 4, 2080, 21, "float16"), (130, 8, 1120, 150, "bfloat16"), (256, 2, 576, 48, "float16")],
+)
+def test_more_rows_are_right_with_every_split_of_k(rows, bits, inner, width, kind, monkeypatch):
+    model, dense, bias = matmul_nbits_model(bits, 32, inner, width, kind, "packed")
+    session, a = open_session(model), normal((1, rows, inner), FLOAT_TYPES[kind][0])
+    if not has_mma(session, kind):
+        pytest.skip("needs tensor cores")
+    for _ in each_candidate(session, {"a": a}, monkeypatch):
+        assert_near(*session.run(None, {"a": a}), a.astype("f8") @ dense + bias, kind)
+        assert latest_kernels(session) == [FOR_MORE_ROWS]
+    assert all(y.size != dense.size for slot in plans(session)[0].slots for y in slot)
 
 
 def test_any_number_of_rows_takes_three_traces_and_one_copy_of_the_weights():
     model, dense, bias = matmul_nbits_model(4, 32, 256, 64, "float16")
     session = open_session(model)
-    for rows in (1, 8, 9, 16, 17, 33, 64, 65, 100, 2):
+    for rows in (1, 8, 9, 16, 17, 33, 64, 65, 256, 257, 2):
         a = normal((1, rows, 256), "f2")
         assert_near(*session.run(None, {"a": a}), a.astype("f8") @ dense + bias, "float16")
     assert trace_count(session) == 3
@@ -102,9 +120,10 @@ def test_rows_of_codes_that_are_not_whole_vectors_are_dequantised_first():
     assert KERNEL not in latest_kernels(session)
 
 
-def test_an_infinity_stays_in_its_row():
+@pytest.mark.parametrize("rows", [2, 3, 40])
+def test_an_infinity_stays_in_its_row(rows):
     model, dense, bias = matmul_nbits_model(4, 32, 160, 16, "float16")
-    a = normal((1, 3, 160), "f2")
+    a = normal((1, rows, 160), "f2")
     a[0, 1, -1] = np.inf
     (y,) = open_session(model).run(None, {"a": a})
     assert_near(y[:, ::2], a[:, ::2].astype("f8") @ dense + bias, "float16")
@@ -128,7 +147,7 @@ SWIGLU = "s = Sigmoid(gate) g = Mul(gate, s) y = Mul(g, up)"
 HALVES = "gate, up = Split<axis=-1, num_outputs=2>(both) "
 
 
-@pytest.mark.parametrize("rows", [(1, 1), (2, 3), (2, 9)])
+@pytest.mark.parametrize("rows", [(1, 1), (2, 3), (2, 9), (3, 50)])
 @pytest.mark.parametrize(
     ("nodes", "widths", "count"),
     [
@@ -159,7 +178,7 @@ def test_siblings_share_a_launch_and_are_not_stored_again():
     assert_like_numpy(model, session, {"x": normal((1, 2, 128), "f2")})
     assert latest_kernels(session).count(KERNEL) == 1
     before = stored_bytes(session)
-    assert_like_numpy(model, session, {"x": normal((1, 70, 128), "f2")})
+    assert_like_numpy(model, session, {"x": normal((1, 300, 128), "f2")})
     assert stored_bytes(session) <= before + 256
 
 
@@ -196,7 +215,7 @@ def test_dequantize_linear_takes_the_same_kernel(dtype, form, has_zeros, node, k
         return x.repeat(32, along) if form == "blocks" else np.expand_dims(x, along * x.ndim)
 
     dense = (weights["q"].astype("f8") - spread(weights["z"]) * has_zeros) * spread(weights["s"])
-    for rows in (2, 70):
+    for rows in (2, 70, 260):
         x = normal((rows, k), floats)
         expected = x.astype("f8") @ (dense.T if along else dense)
         assert_near(*session.run(None, {"x": x}), expected, kind)

@@ -14,8 +14,8 @@ from cuonnx.cuda.problems import GemmPointers, GemmProblem, Layout
 from cuonnx.cuda.protocol import Backend
 from cuonnx.ir.symbolic.bounds import Bounds
 from cuonnx.ir.symbolic.expr import product
-from cuonnx.kernels.gemm import library, pingpong_sm90, simt, splitk_sm90
-from cuonnx.kernels.gemm.weight_only import MAX_DENSE_ROWS, WeightOnlyKernel
+from cuonnx.kernels.gemm import library, pingpong_sm90, simt, splitk_sm90, weight_only
+from cuonnx.kernels.gemm.weight_operands import WeightOperands
 from cuonnx.kernels.launchable import Bindings, Candidate, Candidates, Launchable
 from cuonnx.kernels.registry import implements
 from cuonnx.kernels.sequence import KernelSequence
@@ -38,8 +38,8 @@ class Gemm(Launchable):
         self._x = x = fusion.anchor or fusion.root
         self._target, self._has_weights = cache.target, is_weight_gemm(x)
         self._fused = pingpong_sm90.PingpongGemm(fusion, cache.storage, cache.target)
-        suits = WeightOnlyKernel.suits(x, cache.target)
-        self._weight_only = WeightOnlyKernel(fusion, cache) if suits else None
+        suits = weight_only.suits(x, cache.target)
+        self._weight_only = WeightOperands(fusion, cache) if suits else None
         self._streams_weights = suits and int(x.args[1].size) >= _STREAMING_WEIGHTS
         # Every other kernel leaves the epilogue to one that works in place on the result.
         self._unfused_epilogue = KernelSequence()
@@ -65,7 +65,7 @@ class Gemm(Launchable):
         if self._weight_only and self._streams_weights:
             counts = [m] if isinstance(m := self._x.shape[0], int) else _STREAMING_ROWS
             few = (n for n in counts if n <= _STREAMING_ROWS[-1])
-            codes += map(self._weight_only.default_code, few)
+            codes += (weight_only.default_code(self._weight_only, n) for n in few)
         return codes
 
     def candidates(self, bindings: Bindings) -> Candidates:
@@ -76,11 +76,11 @@ class Gemm(Launchable):
             return Candidate(gemm.name, lambda: [*gemm.launches(), *epilogue.launches(capacity)])
 
         def generate() -> Iterator[Candidate]:
-            weight_only = []
-            if self._weight_only and problem.m <= MAX_DENSE_ROWS:
-                weight_only = self._weight_only.candidates(problem.m)[:_MAX_WEIGHT_ONLY]
+            streaming = []
+            if self._weight_only and problem.m <= weight_only.MAX_ROWS:
+                streaming = weight_only.candidates(self._weight_only, problem.m)[:_MAX_WEIGHT_ONLY]
             leading = int(self._streams_weights and problem.m <= _STREAMING_ROWS[-1])
-            yield from weight_only[:leading]
+            yield from streaming[:leading]
             skinny = splitk_sm90.candidates(problem, pointers, self._target)
             yield from map(with_epilogue, skinny)
             fused = self._fused.candidates(problem, pointers)
@@ -89,7 +89,7 @@ class Gemm(Launchable):
             best = library.candidates(problem, pointers, backend, 1)
             yield from map(with_epilogue, best)
             yield from fused[ahead:]
-            yield from weight_only[leading:]
+            yield from streaming[leading:]
             if best:
                 others = library.candidates(problem, pointers, backend, _MAX_ALGORITHMS)[1:]
                 yield from map(with_epilogue, others)

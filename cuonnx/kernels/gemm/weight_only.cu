@@ -10,7 +10,7 @@
 // A block takes M rows. The result is `Parts` matrices of N columns side by side, such as a gate's and
 // an up projection's, and the epilogue gets the same element of each. In each turn, a lane reads `Loads`
 // vectors of each of its columns. Those of the first turn are read before the previous kernel has ended.
-template <template <class, class, int, int> class Math, int K, int N, int Parts, int M, int Tiles, int Warps, int Loads,
+template <int K, int N, int Parts, template <class, class, int, int> class Math, int M, int Tiles, int Warps, int Loads,
           class T, class Epilogue, class Weights, class... Siblings>
 DEVICE void weight_only_gemm(Rows<const T> a, Epilogue epilogue, const Weights& weights, const Siblings&... siblings) {
     using Sums = Math<T, Weights, M, Tiles>;

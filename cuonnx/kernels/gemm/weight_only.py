@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from cuonnx.codegen.builder import C_TYPES, KernelBuilder
-from cuonnx.codegen.dedup import KernelCache
-from cuonnx.codegen.epilogue import Epilogue, generate_epilogue
 from cuonnx.compiler.lowered_ops import WeightOnlyGemm, is_weight_gemm
-from cuonnx.compiler.passes.operands import laid_out, matrix
-from cuonnx.compiler.schedule.fusion import Fusion
+from cuonnx.compiler.passes.operands import matrix
 from cuonnx.compiler.target import Target
 from cuonnx.cuda.launch import Code, LaunchDims
 from cuonnx.ir.dtypes import FLOAT16
 from cuonnx.ir.symbolic.expr import gcd_of_coefficients
 from cuonnx.ir.tensor import Tensor
-from cuonnx.kernels.launchable import Bindings, Candidate, Candidates, Launchable, LaunchSpec
-from cuonnx.kernels.registry import implements
+from cuonnx.kernels.gemm.weight_operands import WeightOperands
+from cuonnx.kernels.launchable import Candidate, LaunchSpec
 
-MAX_DENSE_ROWS = 32
+MAX_ROWS = 32
 _NAME = "gemm_weight_only"
 _HEIGHTS = (8, 16, 32)  # rows of a block on the tensor cores
 _SUMS = {1: "SimtSums", 2: "CodeSums"}  # for other heights
@@ -36,116 +32,44 @@ class Config(NamedTuple):
     loads: int  # vectors that a lane reads of a column in one turn
 
 
-class WeightOnlyKernel:
-    """The kernel for one Fusion: a WeightOnlyGemm or a Linear that `suits`, and its epilogue."""
-
-    def __init__(self, fusion: Fusion, cache: KernelCache) -> None:
-        self._fusion, self._target = fusion, cache.target
-        self._x = x = fusion.anchor or fusion.root
-        self._builder = KernelBuilder(cache.storage, fusion.writes)
-        self._k, self._n = int(x.args[0].shape[1]), int(x.shape[1]) // fusion.parts
-        self._vector = 128 // (x.op.bits if isinstance(x.op, WeightOnlyGemm) else 16)
-        self._heights: Sequence[int] = _HEIGHTS
-        if not cache.target.allows_mma_in_half(x.dtype):
-            self._heights = (1,)
-        elif isinstance(x.op, WeightOnlyGemm) and (x.dtype == FLOAT16 or x.op.bits < 8):
-            self._heights = (2, *_HEIGHTS)
-        self._codes: dict[Config, Code] = {}
-
-    @staticmethod
-    def suits(x: Tensor, target: Target) -> bool:
-        """True for a Linear with weights of 16 bits, whose operands have aligned rows along K."""
-        if not (is_weight_gemm(x) and target.allows_mma_in_half(x.dtype)):
-            return False
-        a, b = map(matrix, x.args[:2])
-        if not (a and b and a.by_rows and not b.by_rows):
-            return False
-        starts = (a.offset, a.pitch, b.offset, b.pitch, x.args[0].shape[1])
-        return all(gcd_of_coefficients(n) % 8 == 0 for n in starts)
-
-    @functools.cached_property
-    def epilogue(self) -> Epilogue:
-        return generate_epilogue(self._fusion, self._builder, 1)
-
-    def _height(self, rows: int) -> int:
-        """Chooses the rows of a block, for a result that has this many."""
-        return next((n for n in self._heights if n >= rows), self._heights[-1])
-
-    def candidates(self, rows: int) -> list[Candidate]:
-        """Lists a candidate for each config, the default first."""
-        launches = functools.partial(self._launches, rows)
-        configs = self._configs(rows)
-        return [Candidate(f"{_NAME} {x}", functools.partial(launches, x)) for x in configs]
-
-    def default_code(self, rows: int) -> Code:
-        return self._code(self._configs(rows)[0])
-
-    def _configs(self, rows: int) -> Sequence[Config]:
-        height, parts, sm_count = self._height(rows), self._fusion.parts, self._target.sm_count
-        return _configs(height, self._k, self._n, parts, self._vector, sm_count)
-
-    def _code(self, config: Config) -> Code:
-        if config not in self._codes:
-            math = _SUMS.get(config.height, "TensorCoreSums")
-            numbers = ", ".join(map(str, (math, self._k, self._n, self._fusion.parts, *config)))
-            body = [*self.epilogue.lines, *self._operands(numbers)]
-            bounds = f"{32 * config.warps}, {1 if config.height > 16 else 16 // config.warps}"
-            self._codes[config] = self._builder.function("gemm/weight_only.cu", _NAME, bounds, body)
-        return self._codes[config]
-
-    def _operands(self, numbers: str) -> Iterator[str]:
-        """Emits the description of each operand, and the call."""
-        x, render, pointer = self._x, self._builder.index, self._builder.pointer
-        a, kind = x.args[0], C_TYPES[x.dtype]
-
-        def rows(y: Tensor) -> str:
-            view = laid_out(y)
-            sizes = ", ".join(map(render, (view.strides[0], y.shape[0])))
-            return f"{{{pointer(y.base)} + {render(view.offset)}, {sizes}}}"
-
-        yield f"const Rows<const {kind}> a{rows(a)};"
-        if isinstance(x.op, WeightOnlyGemm):
-            siblings = x.op.siblings(x.args)
-            zero = C_TYPES[siblings[0][2].dtype] if x.op.has_zeros else "Symmetric"
-            form = f"{kind}, {x.op.bits}, {x.op.block}, {self._k}, {zero}"
-            yield f"using Weights = QuantizedWeights<{form}>;"
-            pointers = ([*(pointer(y.base) for y in each), "nullptr"][:3] for each in siblings)
-            fields = zip(pointers, siblings, strict=True)
-            weights = [f"{{{', '.join(own)}, {each[0].shape[0]}}}" for own, each in fields]
-        else:
-            yield f"using Weights = DenseWeights<{kind}>;"
-            weights = [rows(x.args[1].transposed)]
-        yield f"weight_only_gemm<{numbers}>(a, epilogue, Weights{', Weights'.join(weights)});"
-
-    def _launches(self, rows: int, config: Config) -> list[LaunchSpec]:
-        blocks = -(-rows // config.height) * _across(config, self._n, self._fusion.parts)
-        code = self._code(config)  # Generating it is what collects the buffers.
-        return [LaunchSpec(code, LaunchDims(blocks, 32 * config.warps), self._builder.buffers)]
+def suits(x: Tensor, target: Target) -> bool:
+    """True for a Linear with weights of 16 bits, whose operands have aligned rows along K."""
+    if not (is_weight_gemm(x) and target.allows_mma_in_half(x.dtype)):
+        return False
+    a, b = map(matrix, x.args[:2])
+    if not (a and b and a.by_rows and not b.by_rows):
+        return False
+    starts = (a.offset, a.pitch, b.offset, b.pitch, x.args[0].shape[1])
+    return all(gcd_of_coefficients(n) % 8 == 0 for n in starts)
 
 
-@implements(WeightOnlyGemm)
-class QuantizedGemm(Launchable):
-    """A GEMM of a few rows with quantised weights, for which there is no other kernel."""
+def default_code(operands: WeightOperands, rows: int) -> Code:
+    return _code(operands, _configs_for(operands, rows)[0])
 
-    compiles_slowly = True
 
-    def __init__(self, fusion: Fusion, cache: KernelCache) -> None:
-        self._x = x = fusion.anchor or fusion.root
-        self._kernel = WeightOnlyKernel(fusion, cache)
-        self.buffers = [*fusion.writes, *fusion.loads, *(arg.base for arg in x.args)]
-        self.checks, self.rounded = self._kernel.epilogue.checks, [x.shape[0]]
+def candidates(operands: WeightOperands, rows: int) -> list[Candidate]:
+    """Lists a candidate for each config, the default first."""
 
-    def precompiled(self) -> list[Code]:
-        op, rows, kernel = self._x.op, self._x.shape[0], self._kernel
-        assert isinstance(op, WeightOnlyGemm)
-        counts = [rows] if isinstance(rows, int) else range(op.rows[0], op.rows[1] + 1)
-        return [*dict.fromkeys(map(kernel.default_code, counts))]
+    def launches(config: Config) -> list[LaunchSpec]:
+        blocks = -(-rows // config.height) * _across(config, operands.n, operands.parts)
+        dims = LaunchDims(blocks, 32 * config.warps)
+        return [LaunchSpec(_code(operands, config), dims, operands.buffers)]
 
-    def candidates(self, bindings: Bindings) -> Candidates:
-        op, kernel = self._x.op, self._kernel
-        assert isinstance(op, WeightOnlyGemm)
-        rows = min(bindings.bounds.capacity(self._x.shape[0]), op.rows[1])
-        return Candidates((kernel.default_code(rows), rows), lambda: iter(kernel.candidates(rows)))
+    configs = _configs_for(operands, rows)
+    return [Candidate(f"{_NAME} {x}", functools.partial(launches, x)) for x in configs]
+
+
+def _code(operands: WeightOperands, config: Config) -> Code:
+    call = operands.call("weight_only_gemm", _SUMS.get(config.height, "TensorCoreSums"), *config)
+    bounds = f"{32 * config.warps}, {1 if config.height > 16 else 16 // config.warps}"
+    return operands.code("gemm/weight_only.cu", _NAME, bounds, call)
+
+
+def _configs_for(operands: WeightOperands, rows: int) -> Sequence[Config]:
+    dtype, bits, target = operands.x.dtype, operands.bits, operands.target
+    heights = (2, *_HEIGHTS) if bits <= (8 if dtype == FLOAT16 else 4) else _HEIGHTS
+    height = next(n for n in heights if n >= rows) if target.allows_mma_in_half(dtype) else 1
+    return _configs(height, operands.k, operands.n, operands.parts, 128 // bits, target.sm_count)
 
 
 @functools.cache

@@ -91,12 +91,25 @@ struct QuantizedWeights {
         // Gives a pair of weights as the tensor cores take them.
         DEVICE unsigned pair_at(int k, int number) const {
             const int n = first_of(number);
+            if constexpr (IS_WHOLE && CAN_RAISE) return scaled(raised_pair(number), raised(number, whole_zero(k, n)), n);
+            else return pair(T(), steps(k, n) * scale(n), steps(k, n + PAIRS) * scale(n));
+        }
+
+        // Gives the pair `threadIdx.x % 4` of the eight weights from `n` on, in their own order.
+        DEVICE unsigned pair_of_lane(int k, int n) const {
+            const unsigned* words = codes.lanes + n / PER_WORD;
+            const UInt64 eight = Bits == 8 ? words[0] | UInt64(words[1]) << 32 : words[0] >> n % PER_WORD * Bits;
+            const unsigned two = eight >> threadIdx.x % 4 * 2 * Bits;
             if constexpr (IS_WHOLE && CAN_RAISE) {
-                const unsigned two = fma_pairs(T(), raised_pair(number), ONES, MINUS | raised(number, whole_zero(k, n)));
-                return fma_pairs(T(), two, scales[n / Block].bits * BOTH, MINUS);
+                return scaled(and_or(__byte_perm(two, two >> Bits, 0x0400), MASK * BOTH, raised(0, 0)), raised(0, whole_zero(k, n)), n);
             } else {
-                return pair(T(), steps(k, n) * scale(n), steps(k, n + PAIRS) * scale(n));
+                return pair(T(), (float(two & MASK) - zero(k, n)) * scale(n), (float(two >> Bits & MASK) - zero(k, n)) * scale(n));
             }
+        }
+
+        // Gives `(codes - zero) * scale` for a raised pair and its raised zero point.
+        DEVICE unsigned scaled(unsigned codes, unsigned zero, int n) const {
+            return fma_pairs(T(), fma_pairs(T(), codes, ONES, MINUS | zero), scales[n / Block].bits * BOTH, MINUS);
         }
 
         DEVICE unsigned whole_zero(int k, int n) const {

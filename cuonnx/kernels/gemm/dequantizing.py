@@ -1,0 +1,40 @@
+"""Configures the GEMM that dequantises its weights for a middling number of rows."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from cuonnx.cuda.launch import Code, LaunchDims
+from cuonnx.kernels.gemm.weight_operands import WeightOperands
+from cuonnx.kernels.launchable import Candidate, LaunchSpec
+
+_NAME = "gemm_dequantizing"
+_THREADS = 256
+_COLUMNS = 128  # of a block
+_MIN_K = 256  # of a block that splits K
+_SPLITS_K = (8, 6, 4, 3, 2, 1)
+
+
+def default_code(operands: WeightOperands, rows: int) -> Code:
+    features = operands.target.mma == "wgmma", operands.target.has_clusters
+    call = operands.call("dequantizing_gemm", _height(operands, rows), *features) + "split_k, "
+    return operands.code("gemm/dequantizing.cu", _NAME, f"{_THREADS}, 2", call, "Int64 split_k")
+
+
+def candidates(operands: WeightOperands, rows: int) -> list[Candidate]:
+    """Lists a candidate for the three most splits of K at which all blocks still run at once."""
+    target = operands.target
+    tiles = -(-rows // _height(operands, rows)) * -(-operands.n * operands.parts // _COLUMNS)
+    most = min(2 * target.sm_count // tiles, operands.k // _MIN_K) if target.has_clusters else 1
+
+    def launches(split_k: int) -> list[LaunchSpec]:
+        code, dims = default_code(operands, rows), LaunchDims(tiles * split_k, _THREADS, 1, split_k)
+        return [LaunchSpec(code, dims, operands.buffers, [split_k])]
+
+    splits = [n for n in _SPLITS_K if n <= max(most, 1)][:3]
+    return [Candidate(f"{_NAME} split_k={n}", partial(launches, n)) for n in splits]
+
+
+def _height(operands: WeightOperands, rows: int) -> int:
+    """Chooses the rows of a block. The sums of 128 need more than 64 KiB of shared memory."""
+    return 128 if rows > 64 and operands.target.max_shared_bytes > 64 << 10 else 64
