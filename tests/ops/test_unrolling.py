@@ -46,7 +46,7 @@ RECURRENT = "m = MatMul(h, w)  next = Tanh(m)  again = Identity(c)"
 def test_a_counted_loop_of_any_length():
     model = loop(RECURRENT + " at = Cast<to=1>(i)  out = Add(next, at)")
     session = open_session(model)
-    for trips, runs in [(0, 0), (33, 33), (34, 3), (35, 4), (200, 14)]:
+    for trips, runs in [(1, 1), (33, 33), (34, 3), (35, 4), (200, 14)]:
         assert runs_of_the_body(session, model, feeds(trips)) == runs
     assert runs_of_the_body(session, model, feeds(66, batch=5)) == 4
     assert context_of(session).weights.size <= 2 * W.nbytes

@@ -76,12 +76,13 @@ def test_no_call_takes_more_than_one_step_and_none_compiles(stored):
 
 def test_nothing_is_timed_while_the_candidates_compile(stored):
     session = open_session(block(), double=True)
-    is_compiled = mock.Mock(return_value=False)
+    is_compiled, running = mock.Mock(return_value=False), calls(session)
+    next(running)  # The first call waits for its own kernels.
     with (
         mock.patch.object(backend_of(session), "compile_in_background", return_value=is_compiled),
         mock.patch.multiple(autotune, _time=None, _SLICE=100),
     ):
-        for _ in zip(range(15), calls(session), strict=False):
+        for _ in zip(range(14), running, strict=False):
             pass
     assert is_compiled.call_count == 5
 

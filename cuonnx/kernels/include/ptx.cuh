@@ -109,7 +109,7 @@ DEVICE void cp_async_wait() {
 // Reads 16 bytes of a stream, such as weights. They pass by L1 and leave L2 first, so both keep what is read again.
 DEVICE void load_once(unsigned (&to)[4], const void* global) {
 #if HAS_CP_ASYNC
-    UInt64 policy;
+    unsigned long long policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(global), "l"(policy));
