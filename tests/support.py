@@ -176,9 +176,10 @@ def each_candidate(session, feeds, monkeypatch):
     """Makes the session use each candidate in turn, having checked that no two share a name."""
     autotuner, counts = context_of(session).autotuner, []
 
-    def note(_launches, _key, names):
-        assert len(set(names)) == len(names), names
-        counts.append(len(names))
+    def note(_launches, by_key, **_):
+        for names in by_key.values():
+            assert len(set(names)) == len(names), names
+            counts.append(len(names))
         return ()
 
     with mock.patch.object(Launches, "_race", note), mock.patch.object(autotuner, "untuned", list):

@@ -55,15 +55,19 @@ class Candidate(NamedTuple):
 class Candidates:
     """The implementations of a step in one bucket, among which autotuning chooses.
 
-    They are generated lazily, with the default first and cuDNN's last. So a step that is not tuned
-    generates no further source, and one that our own kernel wins never loads cuDNN.
+    They are generated lazily, with the default first. So a step that is not tuned generates no
+    further source, and one that our own kernel wins never loads cuDNN.
     """
 
     tuning_key: Hashable  # all that they and their speed depend on; None if there is no choice
     generate: Callable[[], Iterator[Candidate]]
+    # Listing these loads a library, which would stall a call. So only `warmup` tries them.
+    generate_slowly: Callable[[], Iterator[Candidate]] | None = None
 
     def __iter__(self) -> Iterator[Candidate]:
-        return self.generate()
+        yield from self.generate()
+        if self.generate_slowly:
+            yield from self.generate_slowly()
 
 
 class Launchable(ABC):

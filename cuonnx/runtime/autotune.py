@@ -1,30 +1,25 @@
-"""Autotuning: chooses among the candidates for a step by timing replays of its whole graph.
-
-A launch timed alone finds its weights in the cache and no neighbour to overlap with, so it
-ranks the candidates differently from a real call.
+"""Autotuning: keeps the choice among each step's candidates, and gives time to finding it.
 
 A choice is the winner's name, because the list of candidates changes with the installed libraries.
+It is provisional if some candidates were not tried.
 """
 
 from __future__ import annotations
 
-import statistics
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum, auto
 from typing import Protocol, TypeVar
 
 from cuonnx import cache
-from cuonnx.cuda.protocol import Backend, LaunchFn
+from cuonnx.cuda.protocol import Backend
 
 CALLS_PER_KEY = 500  # Autotuning one tuning key takes about as long as this many calls.
 _MAX_WAITED_KEYS = 8
 CALLS_PER_SLICE = 128  # Fewer than 1% of calls are slowed, which leaves the 99th percentile alone.
 _SLICE = 0.02  # seconds
 _MAX_SHARE = 0.2  # of a session's time
-_ROUNDS = 9
-_LONG_REPLAY = 0.005  # seconds
-_MIN_GAIN = 0.002
+POLL = 0.002  # seconds between looks at a compilation
 
 
 class Pause(Enum):
@@ -52,11 +47,14 @@ class Autotuner:
         self.generation = 0
         self._rests_until = 0.0
         self._choices: dict[Hashable, str | None] = {}
+        self._provisional: set[Hashable] = set()
 
     def choice(self, key: Hashable) -> str | None:
         """Gives the name of the winner, or None if `key` is untuned."""
         if self.enabled and key and key not in self._choices:
-            stored = cache.load(self._cache_key(key))
+            if not (stored := cache.load(self._cache_key(key, is_final=True))):
+                stored = cache.load(self._cache_key(key, is_final=False))
+                self._provisional.add(key)
             self._choices[key] = stored.decode() if stored else None
         return self._choices.get(key)
 
@@ -78,15 +76,21 @@ class Autotuner:
     def untuned(self, keys: Iterable[Hashable]) -> list[Hashable]:
         return [key for key in keys if self.enabled and self.choice(key) is None]
 
-    def record(self, key: Hashable, winner: str) -> None:
+    def unfinished(self, keys: Iterable[Hashable]) -> list[Hashable]:
+        """Picks the keys that are untuned, or whose choice is provisional."""
+        return [key for key in keys if self.untuned([key]) or key in self._provisional]
+
+    def record(self, key: Hashable, winner: str, *, is_final: bool = True) -> None:
         self.generation += 1
         self._choices[key] = winner
-        cache.store(self._cache_key(key), winner.encode())
+        (self._provisional.discard if is_final else self._provisional.add)(key)
+        cache.store(self._cache_key(key, is_final=is_final), winner.encode())
 
     def run_to_end(self, steps: Iterator[Pause]) -> None:
         self.generation += 1
-        for _ in steps:
-            pass
+        for pause in steps:
+            if pause is Pause.COMPILING:
+                time.sleep(POLL)
 
     def run_slice(self, steps: Iterator[Pause]) -> bool:
         """Takes steps for a short while, unless it has just done so. True if none are left."""
@@ -101,51 +105,10 @@ class Autotuner:
         finally:
             self._rests_until = start + (time.perf_counter() - start) / _MAX_SHARE
 
-    def _cache_key(self, key: Hashable) -> str:
-        return f"the winner on {self._identified.identity}: {key}"
-
-
-class Race:
-    """Times some candidates in turns, so that a drifting clock favours none.
-
-    Noise only ever adds time. So a candidate whose best time is worse than the leader's usual one
-    cannot win, and is dropped.
-    """
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._default = names[0]
-        self._seconds: dict[str, list[float]] = {name: [] for name in names}
-        self._repeats = 0
-
-    @property
-    def winner(self) -> str | None:
-        return next(iter(self._seconds)) if len(self._seconds) == 1 else None
-
-    def step(self, replays: Mapping[str, LaunchFn], backend: Backend) -> None:
-        """Times the candidate whose turn it is. Its replay must be harmless to run."""
-        seconds = self._seconds
-        name = min(seconds, key=lambda name: len(seconds[name]))
-        if not self._repeats:  # A second replay hides the latency of launching a short one.
-            backend.synchronize()
-            self._repeats = 1 + (_time(replays[name], 1, backend) < _LONG_REPLAY)
-            return
-        handicap = 1 - _MIN_GAIN if name == self._default else 1
-        seconds[name].append(handicap * _time(replays[name], self._repeats, backend))
-        if len(counts := {*map(len, seconds.values())}) == 1 and (rounds := counts.pop()) > 1:
-            usual = {name: statistics.median_high(times) for name, times in seconds.items()}
-            leader = min(usual, key=usual.__getitem__)
-            left = [name for name, times in seconds.items() if min(times) <= usual[leader]]
-            self._seconds = {x: seconds[x] for x in (left if rounds < _ROUNDS else [leader])}
+    def _cache_key(self, key: Hashable, *, is_final: bool) -> str:
+        return f"the {'winner' if is_final else 'leader'} on {self._identified.identity}: {key}"
 
 
 def calls_before_autotuning(keys: int) -> int:
     """Says after how many calls an Instance with so many tuning keys begins to autotune."""
     return CALLS_PER_KEY * min(keys, _MAX_WAITED_KEYS)
-
-
-def _time(replay: LaunchFn, repeats: int, backend: Backend) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        replay(backend.stream)
-    backend.synchronize()
-    return time.perf_counter() - start

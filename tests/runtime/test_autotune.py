@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cuonnx import cache
-from cuonnx.runtime import autotune
+from cuonnx.runtime import autotune, race
 from tests.support import (
     FLOAT_TYPES,
     assert_close,
@@ -111,7 +111,8 @@ def test_the_libraries_are_offered_the_whole_epilogue():
 def test_a_choice_serves_its_own_sizes_only_and_is_kept_on_disk(monkeypatch):
     shape, stores = (1, 64, 8, 9), []
     seconds = itertools.count(10**6, -1)  # Each candidate is faster than the one before it.
-    monkeypatch.setattr(autotune, "_time", lambda *_: next(seconds))
+    monkeypatch.setattr(race, "_time", lambda *_: next(seconds))
+    monkeypatch.setattr(race, "_JOINT_FROM", np.inf)
     for _ in range(2):
         session = open_session(block())
         with mock.patch.object(autotune, "cache", wraps=cache) as disk:

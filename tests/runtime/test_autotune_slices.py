@@ -1,16 +1,16 @@
 """Autotuning that starts by itself works in short slices, and stalls no call."""
 
 import gc
+import math
 import time
 import weakref
 from unittest import mock
 
-import numpy as np
 import pytest
 
 import cuonnx
 from cuonnx import cache
-from cuonnx.runtime import autotune
+from cuonnx.runtime import autotune, race
 from tests.runtime.test_autotune import block
 from tests.support import assert_close, backend_of, normal, open_session, stages
 
@@ -24,7 +24,8 @@ def stored(tmp_path, monkeypatch):
     monkeypatch.setenv("CUONNX_CACHE_DIR", str(tmp_path))
     settings = {"CALLS_PER_KEY": 2, "CALLS_PER_SLICE": 1, "_SLICE": 0, "_MAX_SHARE": 1}
     with (
-        mock.patch.multiple(autotune, _ROUNDS=2, **settings),
+        mock.patch.multiple(autotune, **settings),
+        mock.patch.multiple(race, _ROUNDS=2, _JOINT_ROUNDS=1, _JOINT_FROM=math.inf),
         mock.patch.object(autotune, "cache", wraps=cache) as disk,
     ):
         yield disk.store.call_args_list
@@ -47,7 +48,9 @@ def until_tuned(session, stored):
         yield
 
 
-def test_no_call_takes_more_than_one_step_and_none_compiles(stored):
+@pytest.mark.parametrize("joint_from", [0, math.inf])
+def test_no_call_takes_more_than_one_step_and_none_compiles(stored, joint_from, monkeypatch):
+    monkeypatch.setattr(race, "_JOINT_FROM", joint_from)
     session = open_session(block(), double=True)
     session.run(None, FEEDS)
     backend, asked, loaded = backend_of(session), set(), set()
@@ -64,10 +67,10 @@ def test_no_call_takes_more_than_one_step_and_none_compiles(stored):
     with (
         mock.patch.multiple(backend, compile_in_background=compile_in_background, load=load),
         mock.patch.object(backend, "capture", wraps=backend.capture) as capture,
-        mock.patch.object(autotune, "_time", wraps=autotune._time) as timing,
+        mock.patch.object(race, "_time", wraps=race._time) as timing,
     ):
         for _ in until_tuned(session, stored):
-            assert timing.call_count <= 1
+            assert timing.call_count <= 1 + (joint_from == 0)
             assert capture.call_count <= 2  # a candidate's, and its own with the last winner
             timing.reset_mock(), capture.reset_mock()
     assert loaded
@@ -80,7 +83,8 @@ def test_nothing_is_timed_while_the_candidates_compile(stored):
     next(running)  # The first call waits for its own kernels.
     with (
         mock.patch.object(backend_of(session), "compile_in_background", return_value=is_compiled),
-        mock.patch.multiple(autotune, _time=None, _SLICE=100),
+        mock.patch.object(race, "_time", None),
+        mock.patch.object(autotune, "_SLICE", 100),
     ):
         for _ in zip(range(14), running, strict=False):
             pass
@@ -89,7 +93,7 @@ def test_nothing_is_timed_while_the_candidates_compile(stored):
 
 def test_a_deterministic_session_never_autotunes(stored):
     options = cuonnx.SessionOptions(use_deterministic_compute=True)
-    with mock.patch.multiple(autotune, _time=None, _SLICE=100):
+    with mock.patch.object(race, "_time", None), mock.patch.object(autotune, "_SLICE", 100):
         for _ in zip(range(13), calls(open_session(block(), options=options)), strict=False):
             pass
     assert not stored
@@ -100,15 +104,16 @@ def test_warmup_finishes_what_the_slices_have_begun(stored):
     for _ in calls(session):
         if stored:
             break
+    stored.clear()  # It has not tried the libraries.
     session.warmup(FEEDS)
     assert len(stored) == KEYS
-    with mock.patch.object(autotune, "_time", None):
+    with mock.patch.object(race, "_time", None):
         next(calls(session))
 
 
 def test_ctrl_c_in_a_slice_leaves_the_default_and_a_session_that_works(stored):
     session = open_session(block())
-    with mock.patch.object(autotune, "_time", side_effect=KeyboardInterrupt):
+    with mock.patch.object(race, "_time", side_effect=KeyboardInterrupt):
         with pytest.raises(KeyboardInterrupt):
             [*calls(session)]
         next(calls(session))
@@ -149,32 +154,3 @@ def test_slices_take_a_fifth_of_the_time_however_many_instances_ask(monkeypatch)
         assert now[0] - start < 0.025
         now[0] += 0.001
     assert sum(taken) == pytest.approx(2, rel=0.03)
-
-
-def race(seconds, seed, monkeypatch):
-    """Gives the winner among replays of these lengths under noise, and the number of timings."""
-    random, count = np.random.default_rng(seed), []
-
-    def noisy(replay, repeats, _):
-        count.append(repeats)
-        return replay * repeats * (1 + random.exponential(0.002) + (random.random() < 0.05))
-
-    monkeypatch.setattr(autotune, "_time", noisy)
-    monkeypatch.setattr(autotune, "_ROUNDS", 9)
-    contest = autotune.Race([*seconds])
-    while not contest.winner:
-        contest.step(seconds, mock.Mock())
-    return contest.winner, len(count)
-
-
-def test_a_race_finds_a_gain_of_one_percent_in_half_of_the_timings(monkeypatch):
-    seconds = dict(zip("abcdefgh", [1.0, 1.05, 1.01, 0.99, 1.2, 1.0, 1.02, 1.03], strict=True))
-    winners, counts = zip(*(race(seconds, seed, monkeypatch) for seed in range(200)), strict=True)
-    assert winners.count("d") >= 196
-    assert np.mean(counts) < 8 * 9 / 2
-
-
-def test_a_lone_candidate_is_not_timed_and_a_tie_goes_to_the_default(monkeypatch):
-    assert race({"only": 1.0}, 0, monkeypatch) == ("only", 0)
-    winners = [race({"default": 1.0, "other": 1.0}, seed, monkeypatch)[0] for seed in range(100)]
-    assert winners.count("default") > 85

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cuonnx
-from cuonnx.runtime import autotune
+from cuonnx.runtime import race
 from cuonnx.runtime.context import ExecutionContext
 from cuonnx.runtime.dispatch import overlap
 from tests.models import vision_model
@@ -54,10 +54,10 @@ def halvings(tmp_path, monkeypatch):
     """Every input is large enough, and the halves are always the faster."""
     monkeypatch.setenv("CUONNX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(overlap, "MIN_HALVED", 0)
-    seconds, real = itertools.count(10**6, -1), autotune._time
-    monkeypatch.setattr(autotune, "_time", lambda *args: real(*args) * 0 + next(seconds))
-    monkeypatch.setattr(autotune, "_ROUNDS", 2)
-    monkeypatch.setattr(autotune, "_MIN_GAIN", 0)
+    seconds, real = itertools.count(10**6, -1), race._time
+    monkeypatch.setattr(race, "_time", lambda *args: real(*args) * 0 + next(seconds))
+    monkeypatch.setattr(race, "_ROUNDS", 2)
+    monkeypatch.setattr(race, "_MIN_GAIN", 0)
     spy = mock.patch.object(
         ExecutionContext,
         "upload_meanwhile",
@@ -125,7 +125,7 @@ def test_a_form_earns_its_trial_and_one_item_has_no_halves(deterministic, halvin
     assert halvings.called != deterministic
     for _ in range(7):
         check(session, nodes, feeds(4))
-    with mock.patch.object(autotune, "_time", None):
+    with mock.patch.object(race, "_time", None):
         check(session, nodes, feeds(4))
 
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import cuonnx
-from cuonnx.runtime import autotune
+from cuonnx.runtime import race
 from cuonnx.runtime.stored import store
 from cuonnx.tools.cli import main
 from tests.models import transformer, transformer_feeds
@@ -25,7 +25,7 @@ def _files(tmp_path, monkeypatch):
 
 
 def test_a_later_session_neither_traces_nor_times_anything(gpu, capsys, tmp_path):
-    with mock.patch.object(autotune, "_time", wraps=autotune._time) as timed:
+    with mock.patch.object(race, "_time", wraps=race._time) as timed:
         assert main(["compile", "model.onnx", "--shape", "input_ids=1x8,2x5", "--json"]) == 0
     assert timed.called
     report = json.loads(capsys.readouterr().out)
@@ -33,7 +33,7 @@ def test_a_later_session_neither_traces_nor_times_anything(gpu, capsys, tmp_path
     assert report["entries"] == len([*(tmp_path / "cache").iterdir()])
 
     session, reference = cuonnx.InferenceSession("model.onnx"), open_session(MODEL, "numpy")
-    with mock.patch.object(autotune, "_time", side_effect=AssertionError):
+    with mock.patch.object(race, "_time", side_effect=AssertionError):
         for feeds in transformer_feeds(1, 8), transformer_feeds(2, 5):
             assert_close(session.run(None, feeds)[0], reference.run(None, feeds)[0], 1e-2)
             session.warmup(feeds)

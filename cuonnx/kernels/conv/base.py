@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import Generic, TypeVar
 
 from cuonnx.codegen.builder import C_TYPES, KernelBuilder, indented
@@ -57,7 +58,10 @@ class WindowKernel(Launchable, Generic[_Config]):
         """Describes the launch of one config in one bucket."""
 
     def other_candidates(self, bindings: Bindings) -> Iterator[Candidate]:
-        """Lists the candidates that are not configs of this kernel."""
+        """Lists our candidates that are not configs of this kernel."""
+        yield from ()
+
+    def library_candidates(self, bindings: Bindings) -> Iterator[Candidate]:
         yield from ()
 
     def candidates(self, bindings: Bindings) -> Candidates:
@@ -79,7 +83,8 @@ class WindowKernel(Launchable, Generic[_Config]):
             return Candidates(None, generate)
         images = self.anchor.args[0]
         sizes = (*self.anchor.shape, *images.shape, *laid_out(images).strides)
-        return Candidates((code.text, *map(bounds.exact, sizes)), generate)
+        key = (code.text, *map(bounds.exact, sizes))
+        return Candidates(key, generate, partial(self.library_candidates, bindings))
 
     def gains_from_exact_shapes(self, bounds: Bounds) -> bool:
         return True

@@ -110,12 +110,15 @@ class ImplicitGemm(WindowKernel[Config]):
         return LaunchSpec(code, dims, self.buffers, [weights, split_k], code.shared_bytes * apart)
 
     def other_candidates(self, bindings: Bindings) -> Iterator[Candidate]:
-        """Lists our GEMM and cuBLASLt's if the window is 1x1, and then cuDNN's plans."""
-        backend, exact = bindings.backend, bindings.bounds.exact
+        """Lists our GEMM if the window is 1x1."""
         conv = library_match.match_conv(self.fusion) if self._weights.is_constant else None
-        if conv and (gemm := conv.problem(exact).as_gemm()):
+        if conv and (gemm := conv.problem(bindings.bounds.exact).as_gemm()):
             operands = GemmPointers(*conv.pointers(bindings)[:4])
             yield from self._pingpong.candidates(gemm._replace(weights=True), operands)
+
+    def library_candidates(self, bindings: Bindings) -> Iterator[Candidate]:
+        """Lists cuBLASLt's algorithms if the window is 1x1, and then cuDNN's plans."""
+        backend, exact = bindings.backend, bindings.bounds.exact
         if whole := library_match.match_conv_bias_act(self.fusion, self._storage):
             problem, pointers = whole.problem(exact), whole.pointers(bindings)
             if gemm := problem.as_gemm():

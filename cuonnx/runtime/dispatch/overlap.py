@@ -7,8 +7,8 @@ from enum import Enum, auto
 from typing import Any, TypeAlias
 
 from cuonnx.ir.dtypes import Array
-from cuonnx.runtime.autotune import Race
 from cuonnx.runtime.pool import ContextPool
+from cuonnx.runtime.race import Race
 from cuonnx.runtime.stages.compiled import CompiledStage
 
 MIN_HALVED = 4 << 20  # bytes from the host; fewer arrive before another replay could start

@@ -11,9 +11,8 @@ from cuonnx.cuda.nvrtc import MANY_SOURCES
 from cuonnx.cuda.protocol import Backend, sequence
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels.launchable import Bindings, BoundLaunch, Candidate, Launchable, LaunchSpec
+from cuonnx.runtime.autotune import POLL
 from cuonnx.runtime.stages.device_asserts import DeviceAsserts
-
-_POLL = 0.002  # seconds
 
 
 class Binder:
@@ -39,7 +38,7 @@ class Binder:
         """Loads the code that a call's steps may need, so that no later shape compiles."""
         if index64 not in self._complete:
             while not self._is_compiled():
-                time.sleep(_POLL)
+                time.sleep(POLL)
             self._load(_precompiled(steps), index64)
             self._complete.add(index64)
 
@@ -54,14 +53,10 @@ class Binder:
         codes = [code for x in bound for code in x.codes]
         return BoundLaunch(sequence([x.launch for x in bound]), codes, bound[0].library)
 
-    def compile_all(self, candidates: Iterable[Candidate], *, index64: bool) -> None:
-        """Compiles in parallel what autotuning is about to try one by one."""
-        self._load(_codes(candidates), index64)
-
     def compile_in_background(
         self, candidates: Iterable[Candidate], *, index64: bool
     ) -> Callable[[], bool]:
-        """Starts to do the same in other processes. The result tells whether they have finished."""
+        """Starts to compile in other processes. The result tells whether they have finished."""
         return self._backend.compile_in_background(_codes(candidates), index64=index64)
 
     def _bind_kernel(self, root: Tensor, spec: LaunchSpec, bindings: Bindings) -> BoundLaunch:
