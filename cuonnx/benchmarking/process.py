@@ -31,7 +31,7 @@ class Finished(NamedTuple, Generic[_Result]):
     """The result of a function, and what its process took."""
 
     result: _Result
-    gpu_bytes: int | None  # None without a GPU or NVML
+    gpu_bytes: int | None  # None without a GPU or NVML, or if another process freed as much
     seconds: float
 
 
@@ -56,7 +56,7 @@ def in_a_process(
             try:
                 alarm.start()
                 result, after = _ask(child, work), _memory_used(gpu)
-                held = None if before is None or after is None else max(after - before, 0)
+                held = after - before if before is not None and after and after > before else None
                 return Finished(result, held, time.perf_counter() - start)
             finally:
                 alarm.cancel()

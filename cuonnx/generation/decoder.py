@@ -64,7 +64,7 @@ class Decoder:
     def in_place(self, states: Sequence[Array]) -> States:
         """Picks the states that the model may update where they lie."""
         pairs = zip(self.layout.states, states, strict=True)
-        return States({x.past: array for x, array in pairs if x.past in self._in_place})
+        return States({x.past: array for x, array in pairs if x.past in self._in_place}, {})
 
     def run(
         self, feeds: Mapping[str, Array], states: Sequence[Array], in_place: States | None = None

@@ -17,7 +17,7 @@ from cuonnx.cuda.protocol import Backend
 CALLS_PER_KEY = 500  # Autotuning one tuning key takes about as long as this many calls.
 _MAX_WAITED_KEYS = 8
 CALLS_PER_SLICE = 128  # Fewer than 1% of calls are slowed, which leaves the 99th percentile alone.
-_SLICE = 0.02  # seconds
+_SLICE = 0.012  # seconds
 _MAX_SHARE = 0.2  # of a session's time
 POLL = 0.002  # seconds between looks at a compilation
 

@@ -1,11 +1,14 @@
 """IOBinding and OrtValue with memory on the GPU, and their mistakes."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import cuonnx
 from cuonnx import OrtValue
+from cuonnx.runtime.memory.transfers import Transfers
 from tests.api.test_same_programs import IDS, MODEL, X, bound
 from tests.support import assert_close, normal, open_session
 
@@ -84,6 +87,31 @@ def test_a_run_that_fails_writes_no_buffer(ids, message, tier):
     with pytest.raises(cuonnx.InvalidArgument, match=message):
         session.run_with_iobinding(binding)
     assert_close(x.numpy(), X, 0)
+
+
+def test_a_repeated_run_writes_the_buffers_itself_unless_an_index_is_bad():
+    session, ids = open_session(MODEL), on_gpu(IDS)
+    binding, y, picked = session.io_binding(), on_gpu(0 * X), on_gpu(0 * X[IDS])
+    binding.bind_ortvalue_input("x", x := on_gpu(X))
+    binding.bind_ortvalue_input("ids", ids)
+    binding.bind_ortvalue_output("y", y)
+    binding.bind_ortvalue_output("picked", picked)
+    session.run_with_iobinding(binding)
+    with mock.patch.object(Transfers, "duplicate", None):
+        for n in (2, 3, 4):
+            x.update_inplace(n * X)
+            session.run_with_iobinding(binding)
+            assert_close(picked.numpy(), -n * X[IDS], 0)
+        x.update_inplace(X), ids.update_inplace(IDS + 9)
+        with pytest.raises(cuonnx.InvalidArgument, match="out of"):
+            session.run_with_iobinding(binding)
+    assert_close(y.numpy(), -4 * X, 0)
+    ids.update_inplace(IDS)
+    binding.bind_ortvalue_output("picked", on_gpu(np.zeros(99, "f4")))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="is bound to"):
+            session.run_with_iobinding(binding)
+    assert_close(y.numpy(), -4 * X, 0)
 
 
 def test_sequences_and_strings_can_be_bound(tier):

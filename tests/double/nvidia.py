@@ -28,7 +28,9 @@ from cuonnx.compiler.target import Target
 from cuonnx.cuda.properties import DeviceProperties
 from tests import double
 
-IMPORTERS = [f"cuda.{name}" for name in ("backend", "contexts", "interop", "cublaslt", "cudnn")]
+IMPORTERS = [
+    f"cuda.{name}" for name in ("backend", "capture", "contexts", "interop", "cublaslt", "cudnn")
+]
 
 
 class Thread(threading.local):

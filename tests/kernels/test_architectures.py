@@ -115,7 +115,7 @@ def every_candidate(target):
             session = open_session(model(nodes, feeds, weights), double=True)
             backend_of(session).target = target
             on_gpu = {name: CpuBackend.xp.asarray(x) for name, x in feeds.items()}
-            states = States({name: on_gpu[name] for name in feeds.keys() & {"past"}})
+            states = States({name: on_gpu[name] for name in feeds.keys() & {"past"}}, {})
             session._session_state.run(None, on_gpu, None, warm_up=True, states=states)
     return sorted(codes)
 

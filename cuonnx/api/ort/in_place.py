@@ -1,4 +1,4 @@
-"""Finds the bound inputs that a call may update where they lie, instead of copying them."""
+"""Finds the bound buffers that a call may write directly, instead of copying to them afterwards."""
 
 from __future__ import annotations
 
@@ -15,21 +15,25 @@ _WIDEST_LOAD = 32  # bytes; one may overhang the data, up to the next multiple o
 
 
 class InPlace:
-    """Those of one binding's inputs, each of which is the same buffer as its output."""
+    """One binding's inputs that are the same buffer as their outputs, and its other targets."""
 
     def __init__(
         self, state: SessionState, inputs: Mapping[str, Value], outputs: Mapping[str, Value]
     ) -> None:
         self.state, self.states, self.feeds = state, NO_STATES, inputs
-        self.updated: dict[str, Array] = {}  # the inputs' arrays, by their outputs' names
+        self.updated: dict[str, Array] = {}  # what a call returns for those that it has written
         self._outputs: dict[int, str] = {}  # by their addresses
         # A session that has fallen back to onnxruntime has no GPU, and no dispatcher.
         if state.gpu is not None and state.dispatcher.compiles:
             assert state.dispatcher.backend
             self._backend = backend = state.dispatcher.backend
             pairs = _pairs(state.graph, backend, inputs, outputs)
-            self.states = States({name: inputs[name] for name in pairs})
             self.updated = {output: inputs[name] for name, output in pairs.items()}
+            targets = {name: x for name, x in outputs.items() if name not in self.updated}
+            if not _are_apart_here(backend, outputs):
+                targets = {}
+            self.states = States({name: inputs[name] for name in pairs}, targets)
+            self.updated |= targets
             self._outputs = {backend.address(outputs[name]): name for name in pairs.values()}
 
     def output_holding(self, result: Value) -> str | None:
@@ -59,6 +63,13 @@ def _pairs(
         return {}
     shared = {*_overlapping({n: (backend.address(x), x.nbytes) for n, x in on_gpu.items()})}
     return {name: output for name, output in pairs.items() if name not in shared}
+
+
+def _are_apart_here(backend: Backend, outputs: Mapping[str, Array]) -> bool:
+    """True if all are dense arrays of this GPU, and none shares memory with another."""
+    if not all(backend.owns(x) and x.size and backend.is_dense_here(x) for x in outputs.values()):
+        return False
+    return not [*_overlapping({n: (backend.address(x), x.nbytes) for n, x in outputs.items()})]
 
 
 def _overlapping(extents: Mapping[str, tuple[int, int]]) -> Iterator[str]:

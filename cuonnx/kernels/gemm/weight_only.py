@@ -23,6 +23,7 @@ _SUMS = {1: "SimtSums", 2: "CodeSums"}  # for other heights
 _MAX_PARTIALS = 8192  # floats in a block's shared memory
 _MAX_OPERAND_REGISTERS = 88  # of a thread, for the activations and the weights of one turn
 _MAX_CANDIDATES = 6
+_FEWEST_WAVES = {1: 0.7, 2: 0.7, 4: 1.5}  # by a block's tiles; fitted to Llama's layers on an H200
 
 
 class Config(NamedTuple):
@@ -87,8 +88,8 @@ def _configs(
     def rank(config: Config) -> tuple[float, int, int]:
         """The best fills the GPU, shares the activations among tiles, and has 16 warps an SM."""
         waves = _across(config, n, parts) / sm_count
-        tiles, warps = 2 if height <= 8 else 4, 16 if waves <= 1 else 8
-        return max(0.9 - waves, 0), abs(config.tiles - tiles), abs(config.warps - warps)
+        warps = 16 if waves <= 1 else 8 if waves <= 3 or vector == 8 else 4
+        return max(_FEWEST_WAVES[config.tiles] - waves, 0), -config.tiles, abs(config.warps - warps)
 
     possible = [
         with_loads(tiles, warps)

@@ -6,9 +6,14 @@
 template <int Room>
 struct BatchedCopy {
     UInt64 blocks;  // for each copy
+    const int* flags;  // of device asserts; if one is set, nothing is copied
+    UInt64 flag_count;
     struct { unsigned char *to, *from; UInt64 size; } list[Room];
 
     DEVICE void run() const {
+        int failed = 0;
+        for (UInt64 n = threadIdx.x; n < flag_count; n += blockDim.x) failed |= flags[n];
+        if (flag_count && !__syncthreads_and(!failed)) return;
         const auto copy = list[blockIdx.x / unsigned(blocks)];
         const UInt64 first = blockIdx.x % unsigned(blocks) * blockDim.x + threadIdx.x, step = blocks * blockDim.x;
         const bool aligned = (UInt64(copy.to) | UInt64(copy.from)) % 16 == 0;

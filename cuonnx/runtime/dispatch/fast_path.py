@@ -65,7 +65,7 @@ class FastPath:
             instance, epoch, seen = settled
             is_same_memory = seen() is states or instance.states == stage.states(feeds)
             if epoch == stage.epoch and instance.only_replays and is_same_memory:
-                return self._launch(instance, instance.launch_replay, feeds)
+                return self._launch(instance, instance.launch_replay, feeds, states)
         return dispatcher.with_lock(partial(self._run_with_lock, feeds, request, states), request)
 
     def _run_with_lock(
@@ -82,14 +82,21 @@ class FastPath:
         instance = stage.select(self._sizes, states=(addresses := stage.states(feeds)))
         if not self._overlap and stage.is_settled(self._sizes, addresses):
             self._settled[dispatcher.pool.current] = instance, stage.epoch, ref(states)
-        return self._launch(instance, instance.launch, feeds)
+        return self._launch(instance, instance.launch, feeds, states)
 
     def _launch(
-        self, instance: Instance, launch: Callable[[], None], feeds: Mapping[str, Value]
+        self,
+        instance: Instance,
+        launch: Callable[[], None],
+        feeds: Mapping[str, Value],
+        states: States,
     ) -> list[Value]:
         instance.copy_in(feeds, self._sizes)
         launch()
-        return [*map(instance.copy_out(feeds, self._sizes, self._to_host).__getitem__, self._keys)]
+        named = states.targets
+        targets = {self._key_of[name]: x for name, x in named.items()} if named else None
+        results = instance.copy_out(feeds, self._sizes, self._to_host, targets)
+        return [*map(results.__getitem__, self._keys)]
 
     def _link(self, frame: Frame, feeds: Mapping[str, Value]) -> None:
         """Keeps the stage of a finished call, if each output was a distinct result of that one."""
@@ -101,6 +108,7 @@ class FastPath:
         self._keys = [keys[x] for x in results if isinstance(x, int) and x in keys]
         if len(set(self._keys)) < len(results) or frame.host_reads or ENTROPY in frame.values:
             return
+        self._key_of = dict(zip(self._outputs, self._keys, strict=True))
         self._sizes, pool = sizes_of(feeds), self._dispatcher.pool
         self._to_host = self._keys if self.request.outputs_on_host else ()
         if self.request.outputs_on_host and not self.request.states:

@@ -119,6 +119,12 @@ class Transfers:
         self._batch.add(self.backend.address(array), address, array.nbytes)
         return array
 
+    def fill_unless(self, flags: tuple[int, int], fills: Iterable[tuple[Array, int]]) -> None:
+        """Starts to fill GPU arrays from addresses, unless a device assert sets one of `flags`."""
+        address = self.backend.address
+        copies = [n for array, source in fills for n in (address(array), source, array.nbytes)]
+        self._batch.copy_unless(flags, copies)
+
     def flush(self) -> None:
         """Starts the downloads and duplications that have been held back to go together."""
         self._batch.launch()

@@ -22,6 +22,7 @@ class DeviceAsserts:
             self._flags = backend.allocate_pinned(4 * len(roots)).view(np.int32)
             self._flags[:] = 0
         self._clear = self._flags.tobytes()
+        self.flags = self._flags.ctypes.data, len(roots)  # their address and number
         self.addresses = {root: self._flags.ctypes.data + 4 * n for n, root in enumerate(roots)}
 
     def take(self) -> str:

@@ -29,6 +29,11 @@ class _Outputs(NamedTuple):
     feeds: list[tuple[int, Any]]  # that are a State as it was fed, with its own key
     others: list[tuple[int, Tensor, DType, tuple[int, ...]]]
 
+    def fit(self, targets: Mapping[int, Array]) -> bool:
+        """True if the targets are arrays of the right types and shapes for just the `others`."""
+        wanted = {key: (dtype, shape) for key, _, dtype, shape in self.others}
+        return wanted == {key: (x.dtype, x.shape) for key, x in targets.items()}
+
 
 class Instance:
     """Launches its kernels one by one in its first call, and replays a CUDA graph after that.
@@ -120,10 +125,15 @@ class Instance:
             profile_hook(nodes, True)
 
     def copy_out(
-        self, values: Mapping[Any, Array], sizes: tuple[int, ...], to_host: Container[int]
+        self,
+        values: Mapping[Any, Array],
+        sizes: tuple[int, ...],
+        to_host: Container[int],
+        targets: Mapping[int, Array] | None = None,
     ) -> dict[int, Array]:
         """Copies the results to new arrays, but for a State, which is among the call's `values`.
 
+        If all the others fit their `targets`, they go there instead, unless an assert has failed.
         It waits for the GPU only if a result goes `to_host`.
         """
         executable, context, addresses = self._executable, self._context, self.bindings.addresses
@@ -132,6 +142,10 @@ class Instance:
             self._output_sizes = sizes
         (feeds, others), transfers, waits = self._outputs, context.transfers, False
         results = {key: values[feed] for key, feed in feeds} if feeds else {}
+        if targets and self._outputs.fit(targets):
+            fills = [(targets[key], addresses[x]) for key, x, _, _ in others]
+            transfers.fill_unless(self._binder.asserts.flags, fills)
+            return results | {**targets}
         for key, x, dtype, shape in others:
             if 0 in shape:
                 results[key] = (np.empty if key in to_host else context.backend.empty)(shape, dtype)

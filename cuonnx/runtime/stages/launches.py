@@ -79,7 +79,7 @@ class Launches:
         if not contested:
             return
         self.update()
-        if suits_joint_race(self.replay or self._captured_with({}), backend):
+        if suits_joint_race(self.replay or self._captured_with({}), len(contested), backend):
             yield from self._race_jointly(contested)
             return
         keys = progress(contested, len(contested), "autotuning") if shows_progress else contested
