@@ -8,6 +8,7 @@ from cuonnx.compiler.passes import (
     attention,
     attention_spans,
     convolutions,
+    group_norms,
     layout,
     matmuls,
     operands,
@@ -35,7 +36,7 @@ def compile_plan(
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower(x) or matmuls.fuse(x, uses, target))
     outputs = matmuls.merge_siblings(outputs, is_resident)
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower_integers(x, target))
-    outputs = layout.keep_channels_last(outputs)
+    outputs = layout.keep_channels_last(group_norms.lower(outputs))
     outputs = rewrite(outputs, convolutions.fold)
     outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x) or reductions.divide_once(x))
     outputs = rewrite(outputs, lambda x, uses: reductions.split(x) or operands.lay_out(x))

@@ -69,6 +69,24 @@ class Depthwise(Sliding):
 
 
 @dataclass(frozen=True)
+class NormFactors(ExternOp):
+    """What a group norm multiplies each channel of each image by, and what it then adds.
+
+    The operands are the images as [batch, pixel, channel], and each channel's scale and shift.
+    The result has the factors of all images, then their shifts, and then room for the kernel.
+    """
+
+    has_kernel = is_continuous = True
+    PARTS = 256  # into which a batch is cut, besides its images
+
+    groups: int
+    epsilon: float
+
+    def rows(self, batch: Dim) -> Dim:
+        return 2 * batch + 2 * (batch + self.PARTS)
+
+
+@dataclass(frozen=True)
 class Bias:
     """A step of Attention that adds an operand to the scores."""
 

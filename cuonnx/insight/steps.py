@@ -31,6 +31,7 @@ _KINDS = {
     packing.Int8Gemm: "gemm",
     lowered_ops.TiledConv: "convolution",
     lowered_ops.Depthwise: "convolution",
+    lowered_ops.NormFactors: "reduction",
     CustomKernel: "custom kernel",
 }
 

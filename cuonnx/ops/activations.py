@@ -17,7 +17,7 @@ from cuonnx.ir.functions import (
     tanh,
     where,
 )
-from cuonnx.ir.tensor import Axes, Tensor, as_tensor
+from cuonnx.ir.tensor import Axes, Tensor, apply, as_tensor
 from cuonnx.ops.registry import one_of, op
 
 
@@ -66,7 +66,7 @@ def Shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 @op()
 def Sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + exp(-x))
+    return apply("sigmoid", x)
 
 
 @op()

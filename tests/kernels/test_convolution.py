@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from cuonnx.compiler.analysis import index_width
-from cuonnx.kernels.conv import implicit_gemm
+from cuonnx.kernels.conv import implicit_gemm, tiling
 from cuonnx.kernels.conv.depthwise import DepthwiseKernel
-from cuonnx.kernels.conv.implicit_gemm import Config, ImplicitGemm, Tile
+from cuonnx.kernels.conv.implicit_gemm import ImplicitGemm
+from cuonnx.kernels.conv.tiling import Config, Tile
 from tests.support import (
     FLOAT_TYPES,
     assert_close,
@@ -19,7 +20,8 @@ from tests.support import (
     target_of,
 )
 
-TILES = implicit_gemm.DEFAULT_TILES + implicit_gemm.TUNED_TILES + implicit_gemm.WGMMA_TILES
+TILES = tiling.DEFAULT_TILES + tiling.TUNED_TILES + tiling.WGMMA_TILES
+BOX = (128, 32, (4, 4, 8))
 
 
 def layer(kind, node, weights, channels):
@@ -75,6 +77,41 @@ def test_every_tile_and_split(kind, tile, split_k, monkeypatch):
     session = compare(model, kind, (2, 104, 13, 15), (2, 136, 14, 7))
     assert launches(session) == ["Fusion", "TiledConv"]
     assert "WgmmaMainloop" in latest_codes(session)[-1].text
+
+
+@pytest.mark.parametrize(
+    ("kind", "node", "weights", "shape", "outputs", "tile", "split_k"),
+    [
+        ("float16", "pads=[1,1,1,1]", (136, 192, 3, 3), (1, 19, 9), (19, 9), (128, 80, (16, 8)), 2),
+        ("float16", "pads=[1,0,2,1]", (24, 48, 3, 3), (2, 9, 14), (10, 13), (128, 32, (9, 13)), 1),
+        ("bfloat16", "group=2", (96, 16, 2, 3), (1, 20, 19), (19, 17), (256, 48, (16, 16)), 1),
+        ("float", "pads=[5,7], dilations=[3]", (96, 96, 5), (2, 150), (150,), (128, 96, (128,)), 3),
+        ("float", "strides=[2]", (16, 8, 9), (3, 80), (36,), (192, 16, (30,)), 1),
+        ("float16", "pads=[1,1,1,1,1,0]", (32, 32, 3, 3, 3), (2, 5, 3, 10), (5, 3, 9), BOX, 1),
+    ],
+)
+def test_patches(kind, node, weights, shape, outputs, tile, split_k, monkeypatch):
+    if target().mma != "wgmma":
+        pytest.skip("needs wgmma")
+    force(monkeypatch, ImplicitGemm, Config(Tile(*tile), split_k))
+    monkeypatch.setattr(tiling.Tiling, "_patches", lambda *_: [Tile(*tile)])
+    channels = weights[1] * (2 if "group" in node else 1)
+    model, shape = layer(kind, f"Conv<{node}>", weights, channels), (shape[0], channels, *shape[1:])
+    session = compare(model, kind, shape, (shape[0], weights[0], *outputs))
+    assert "PatchLoader" in latest_codes(session)[-1].text
+
+
+def test_a_patch_serves_later_sizes_and_spreads_no_nan(monkeypatch):
+    if target().mma != "wgmma":
+        pytest.skip("needs wgmma")
+    monkeypatch.setattr(tiling.Tiling, "microseconds", lambda _, config, __: not config.tile.box)
+    text = "g (float16[N,16,H,W] x) => (float16[] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    model = parse(text, w=normal((16, 16, 3, 3), "f2", scale=0.1))
+    session, reference = open_session(model), open_session(model, "numpy")
+    for shape in [(1, 16, 16, 16), (3, 16, 1, 1), (2, 16, 17, 5), (1, 16, 3, 41)]:
+        (x := normal(shape, "f2"))[0, 0, -1, 0] = np.nan
+        assert_close(session.run(None, {"x": x})[0], reference.run(None, {"x": x})[0], 2e-3)
+        assert any("PatchLoader" in code.text for code in latest_codes(session))
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,12 @@ SCALARS: dict[str, Scalar] = {
     **{name: Scalar(FLOATS, _ufunc(name), name + "({0})", jumps=True) for name in _ROUNDINGS},
     "exp": Scalar(FLOATS, _ufunc("exp"), "exp({0})", cuda_for_halves="exp_for_halves({0})"),
     "erf": Scalar(FLOATS, numpy_impl.erf, "erf({0})", cuda_for_halves="erf_for_halves({0})"),
+    "sigmoid": Scalar(
+        FLOATS,
+        lambda xp, x: 1 / (1 + xp.exp(-x)),
+        "1 / (1 + exp(-({0})))",
+        cuda_for_halves="quick_reciprocal(1.f + quick_exp2({0} * -1.44269504f))",
+    ),
     "copy": Scalar(_ANY, lambda xp, x: x, "{0}", selects=True),
     "neg": Scalar(
         NUMBERS,

@@ -57,7 +57,8 @@ DEVICE void slide(const Images& images, Index channels, Acc identity, const Weig
                 }
         }
     }
-    store_pixels<Strip>(at_pixel, first, 1, last, [&](int pixel) { return acc[pixel]; });
+    const auto pixel = [&](int n) { return Pixel{lesser_of<Index>(first + n, last), first + n <= last}; };
+    store_pixels<Strip>(at_pixel, pixel, [&](int n) { return acc[n]; });
 }
 
 // The weights are [tap, input of the group, channel]. A vector holds whole groups.

@@ -7,7 +7,7 @@
 #include "cluster_reduce.cuh"
 #include "gemm/weights.cuh"
 #include "smem_tile.cuh"
-#include "wgmma.cuh"
+#include "wgmma_columns.cuh"
 
 // A block takes M rows. `Parts` is as in weight_only.cu.
 template <int K, int N, int Parts, int M, bool UsesWgmma, bool MaySplit, class T, class Epilogue, class Weights, class... Siblings>
@@ -64,7 +64,7 @@ DEVICE void dequantizing_gemm(int split_k, Rows<const T> a, Epilogue epilogue, c
         if constexpr (UsesWgmma) {
             wgmma_fence(acc, fragments);
 #pragma unroll
-            for (int step = 0; step < 4; ++step) wgmma<M>(T(), acc, fragments[step], &stage, 32 * step);
+            for (int step = 0; step < 4; ++step) wgmma_columns<M>(T(), acc, fragments[step], &stage, 32 * step);
             wgmma_commit();
             load_activations(k_tile + STAGES - 1);
             wgmma_wait<0>(acc);

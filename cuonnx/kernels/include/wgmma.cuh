@@ -12,9 +12,12 @@ template <int Total> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 #define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define EIGHT(n) FOUR(n), FOUR(n + 1), FOUR(n + 2), FOUR(n + 3), FOUR(n + 4), FOUR(n + 5), FOUR(n + 6), FOUR(n + 7)
-#define FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                 "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SIXTEEN(n) FOUR(n), FOUR(n + 1), FOUR(n + 2), FOUR(n + 3)
+#define THIRTY_TWO(n) SIXTEEN(n), SIXTEEN(n + 4)
+#define FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define FIRST_16 FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_24 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define FIRST_32 FIRST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NEXT_16 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define FIRST_64 FIRST_32 "," NEXT_16 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define LAST_32 "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
@@ -59,36 +62,32 @@ DEVICE UInt64 smem_descriptor(const void* tile, unsigned offset = 0, unsigned to
             : "l"(smem_descriptor(a, a_offset)), "l"(smem_descriptor(b, b_offset)), "n"(int(Adds)));    \
     }
 #define WGMMAS(...)                                                                                     \
-    WGMMA(__VA_ARGS__, 64, "{" FIRST_32 "}, %32, %33, %34", EIGHT(0))                                   \
-    WGMMA(__VA_ARGS__, 96, "{" FIRST_32 "," NEXT_16 "}, %48, %49, %50", EIGHT(0), FOUR(8), FOUR(9), FOUR(10), FOUR(11)) \
-    WGMMA(__VA_ARGS__, 128, "{" FIRST_64 "}, %64, %65, %66", EIGHT(0), EIGHT(8))                        \
-    WGMMA(__VA_ARGS__, 192, "{" FIRST_64 "," LAST_32 "}, %96, %97, %98", EIGHT(0), EIGHT(8), EIGHT(16))
+    WGMMA(__VA_ARGS__, 64, "{" FIRST_32 "}, %32, %33, %34", THIRTY_TWO(0))                                   \
+    WGMMA(__VA_ARGS__, 96, "{" FIRST_32 "," NEXT_16 "}, %48, %49, %50", THIRTY_TWO(0), SIXTEEN(8)) \
+    WGMMA(__VA_ARGS__, 128, "{" FIRST_64 "}, %64, %65, %66", THIRTY_TWO(0), THIRTY_TWO(8))                        \
+    WGMMA(__VA_ARGS__, 192, "{" FIRST_64 "," LAST_32 "}, %96, %97, %98", THIRTY_TWO(0), THIRTY_TWO(8), THIRTY_TWO(16))
 WGMMAS(Half, "k16.f32.f16.f16", ", 0, 0")
 WGMMAS(BFloat16, "k16.f32.bf16.bf16", ", 0, 0")
 WGMMAS(float, "k8.f32.tf32.tf32", "")
 
-// This form takes `a` in registers, as a warp's mma does, and 16, 64 or 128 rows of `b` from `offset` bytes on.
+// This form takes `a` in registers, as a warp's mma does, and `Width` rows of `b` from `offset` bytes on.
 // With `ToNext`, it is c += a * b instead: b has 16 rows, and its columns go on in a Tile that many bytes later.
-#define WGMMA_OPERANDS                                                                                  \
-    "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b, offset, ToNext)), "n"(int(Adds)), "n"(int(ToNext > 0))
+#define OF_WIDTH(WIDTH, OPERANDS, PLACES, ...)                                                          \
+    if constexpr (Width == WIDTH)                                                                       \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDTH OPERANDS " " PLACES ";"                 \
+                     : __VA_ARGS__                                                                      \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(smem_descriptor(b, offset, ToNext)), \
+                       "n"(int(Adds)), "n"(int(ToNext > 0)));
 #define WGMMA_FROM_REGISTERS(TYPE, OPERANDS, OPTIONS)                                                   \
     template <int Width, bool Adds = true, int ToNext = 0>                                              \
     DEVICE void wgmma(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b, int offset) {         \
-        if constexpr (Width == 16)                                                                      \
-            asm volatile(                                                                               \
-                "wgmma.mma_async.sync.aligned.m64n16" OPERANDS " {%0,%1,%2,%3,%4,%5,%6,%7}, "           \
-                "{%8,%9,%10,%11}, %12, %13, 1, 1" OPTIONS(", %14") ";"                                  \
-                : FOUR(0), FOUR(1) : WGMMA_OPERANDS);                                                   \
-        else if constexpr (Width == 64)                                                                 \
-            asm volatile(                                                                               \
-                "wgmma.mma_async.sync.aligned.m64n64" OPERANDS " {" FIRST_32 "}, "                      \
-                "{%32,%33,%34,%35}, %36, %37, 1, 1" OPTIONS(", %38") ";"                                \
-                : EIGHT(0) : WGMMA_OPERANDS);                                                           \
-        else                                                                                            \
-            asm volatile(                                                                               \
-                "wgmma.mma_async.sync.aligned.m64n128" OPERANDS " {" FIRST_64 "}, "                     \
-                "{%64,%65,%66,%67}, %68, %69, 1, 1" OPTIONS(", %70") ";"                                \
-                : EIGHT(0), EIGHT(8) : WGMMA_OPERANDS);                                                 \
+        static_assert(Width % 16 == 0 && Width <= 128 && Width != 80 && Width != 112);                  \
+        OF_WIDTH(16, OPERANDS, "{" FIRST_8 "}, {%8,%9,%10,%11}, %12, %13, 1, 1" OPTIONS(", %14"), FOUR(0), FOUR(1)) \
+        OF_WIDTH(32, OPERANDS, "{" FIRST_16 "}, {%16,%17,%18,%19}, %20, %21, 1, 1" OPTIONS(", %22"), SIXTEEN(0)) \
+        OF_WIDTH(48, OPERANDS, "{" FIRST_24 "}, {%24,%25,%26,%27}, %28, %29, 1, 1" OPTIONS(", %30"), SIXTEEN(0), FOUR(4), FOUR(5)) \
+        OF_WIDTH(64, OPERANDS, "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1" OPTIONS(", %38"), THIRTY_TWO(0)) \
+        OF_WIDTH(96, OPERANDS, "{" FIRST_32 "," NEXT_16 "}, {%48,%49,%50,%51}, %52, %53, 1, 1" OPTIONS(", %54"), THIRTY_TWO(0), SIXTEEN(8)) \
+        OF_WIDTH(128, OPERANDS, "{" FIRST_64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1" OPTIONS(", %70"), THIRTY_TWO(0), THIRTY_TWO(8)) \
     }
 #define WITH(TEXT) TEXT
 #define WITHOUT(TEXT)

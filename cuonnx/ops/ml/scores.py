@@ -18,7 +18,7 @@ def post_transform(scores: Tensor, name: str) -> Tensor:
     if name == "SOFTMAX":
         return softmax(scores, -1)
     if name == "LOGISTIC":
-        return 1 / (1 + apply("exp", -scores))
+        return apply("sigmoid", scores)
     if name == "SOFTMAX_ZERO":  # A score of about 0 stands for a class that is ruled out.
         largest = scores.max(-1)
         weights = where(

@@ -1,0 +1,179 @@
+// The two loaders of the implicit GEMM, which bring a block's pixels into shared memory in units of 16 bytes.
+//
+// A loader decides which pixels a tile has, and in which order K goes through taps and channels. `start` and
+// `refill` begin its loads, and `operand` waits for those of one k-tile. A split of K takes `GRAIN` k-tiles at a time.
+#pragma once
+#include "conv/window.cuh"
+#include "smem_tile.cuh"
+
+// Gathers each k-tile on its own, so it takes any window. A tile is adjacent pixels, and may span images.
+template <class Layer, class Images, int BlockM, int Stages>
+struct GatherLoader {
+    using T = typename Images::Element;
+    static constexpr int BLOCK_M = BlockM, STAGES = Stages, UNIT = 16 / sizeof(T), GRAIN = 1;
+    static constexpr int UNITS_IN_TAP = (Layer::INPUTS + UNIT - 1) / UNIT, UNITS = Images::TAPS * UNITS_IN_TAP;
+    static constexpr int K_TILES = (UNITS + 7) / 8, STEPS = K_TILES > 1 ? 4 : (UNITS + 1) / 2;
+    static constexpr int SHORT_UNIT = Layer::INPUTS * sizeof(T) % 16;  // bytes in the last of a tap, unless it is whole
+    static constexpr bool WHOLE_K_TILES = UNITS_IN_TAP % 8 == 0 && SHORT_UNIT == 0;
+    static constexpr int AHEAD = K_TILES > Stages ? Stages - 1 : Stages;  // k-tiles that are in flight
+    using Shared = Tile<T, BlockM, 8 * UNIT>[Stages];
+
+    const Images& images;
+    Shared& shared;
+    const Index top;
+    const int first, count;  // of the block's k-tiles
+    // A warp copies its own rows, and a thread one unit of four of them. Spare rows repeat the last.
+    const unsigned unit = threadIdx.x % 8, warp_top = threadIdx.x / 32 * 16, own_row = threadIdx.x % 32 / 8;
+    Place corners[4];
+
+    DEVICE GatherLoader(const Images& images, Shared& shared, Index tile, int first, int count)
+        : images(images), shared(shared), top(tile * BlockM), first(first), count(count) {}
+
+    DEVICE bool is_spare() const { return top >= images.pixels(); }
+    DEVICE int column(int k_tile) const { return (first + k_tile) * 8 * UNIT; }  // of the weights
+
+    DEVICE int rows() const { return lesser_of<Index>(BlockM, images.pixels() - top); }
+    DEVICE Pixel pixel(int row, int end) const { return {top + lesser_of(row, end - 1), row < end}; }
+
+    DEVICE void locate(int group) {
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+            corners[n] = images.corner(lesser_of<Index>(top + warp_top + own_row + 4 * n, images.pixels() - 1));
+            corners[n].offset += group * Layer::INPUTS + (WHOLE_K_TILES ? unit * UNIT : 0);
+        }
+    }
+
+    DEVICE void start() const {
+#pragma unroll 1
+        for (int k_tile = 0; k_tile < AHEAD; ++k_tile) {
+            if (k_tile < count) load(k_tile, k_tile);
+            cp_async_commit();
+        }
+    }
+
+    DEVICE const auto& operand(int, unsigned stage) const {
+        cp_async_wait<AHEAD - 1>();
+        return shared[stage];
+    }
+
+    DEVICE void refill(int k_tile, unsigned free_stage) const { if (K_TILES > Stages) load(k_tile + AHEAD, free_stage); }
+
+    DEVICE void load(int k_tile, unsigned stage) const {
+        // Where taps are whole k-tiles, the tap is the same for all threads, and the unit is in `corners`.
+        const unsigned along = (first + k_tile) * 8 + (WHOLE_K_TILES ? 0 : unit);
+        const unsigned channel = along % UNITS_IN_TAP * UNIT;
+        const bool exists = (k_tile < count) & (UNITS % 8 == 0 || along < UNITS);
+        const Place step = images.step(along / UNITS_IN_TAP);
+        if (unit >= 2 * STEPS) return;
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+            const Place at = corners[n] + step;
+            const bool present = exists & images.holds(at);
+            T* to = shared[stage].at(warp_top, own_row + 4 * n, unit);
+            const T* from = images.first + Index(at.offset + channel);
+            if constexpr (SHORT_UNIT == 0) cp_async<(Images::TAPS > 1)>(to, from, present);
+            else cp_async_partial(to, from, !present ? 0 : channel + UNIT > Layer::INPUTS ? SHORT_UNIT : 16);
+        }
+    }
+};
+
+// A tile is a box of one image. The inputs under it, its patch, are loaded once and serve all taps, which
+// saves most of the traffic through L2 and shared memory. A patch has 128 bytes of the channels at a time,
+// or all of them if that does not divide them. They must be a multiple of 32 bytes.
+template <class Layer, class Images, int BlockM, int Stages, int Depth, int Height, int Width>
+struct PatchLoader {
+    using T = typename Images::Element;
+    using Z = typename Images::Deep;
+    using Y = typename Images::Down;
+    using X = typename Images::Across;
+    static constexpr int BLOCK_M = BlockM, STAGES = Stages, UNIT = 16 / sizeof(T), STEPS = 4;
+    static constexpr int CHUNKS = Layer::INPUTS % (8 * UNIT) ? 1 : Layer::INPUTS / (8 * UNIT), UNITS_IN_TAP = Layer::INPUTS / UNIT / CHUNKS;
+    static constexpr int UNITS = Images::TAPS * UNITS_IN_TAP, GRAIN = (UNITS + 7) / 8, K_TILES = CHUNKS * GRAIN;
+    static constexpr int COLUMNS = X::span(Width), LINES = Y::span(Height), PIXELS = Z::span(Depth) * LINES * COLUMNS;
+    static constexpr int PITCH = UNITS_IN_TAP + 1;  // It is odd, so eight adjacent pixels lie in different banks.
+    struct Shared {
+        Pack<unsigned, 4> steps[GRAIN];  // the units from a window's corner to each step of a k-tile
+        T patches[CHUNKS > 1 ? 2 : 1][PIXELS * PITCH][UNIT];
+    };
+
+    const Images& images;
+    Shared& shared;
+    const int first, count;  // of the block's k-tiles
+    Index image, z, y, x;    // of the first output
+    Place corner;
+    unsigned own;  // the unit of the patch at which this lane's row of an ldmatrix begins
+
+    DEVICE PatchLoader(const Images& images, Shared& shared, Index tile, int first, int count)
+        : images(images), shared(shared), first(first), count(count) {
+        x = images.x.peel_tile(tile, Width), y = images.y.peel_tile(tile, Height), z = images.z.peel_tile(tile, Depth);
+        image = tile;
+    }
+
+    DEVICE bool is_spare() const { return image >= images.count; }
+
+    DEVICE int column(int k_tile) const {
+        const unsigned n = first + k_tile;
+        return CHUNKS == 1 ? n * 8 * UNIT : n % GRAIN * Layer::INPUTS + n / GRAIN * 8 * UNIT;
+    }
+
+    DEVICE int rows() const { return Depth * Height * Width; }
+
+    DEVICE Pixel pixel(int row, int end) const {
+        const Place at = place<Height, Width>(row) + Place{z, y, x, 0};
+        const bool exists = (row < end) & (at.z < images.z.outputs) & (at.y < images.y.outputs) & (at.x < images.x.outputs);
+        return {exists ? ((image * images.z.outputs + at.z) * images.y.outputs + at.y) * images.x.outputs + at.x : 0, exists};
+    }
+
+    DEVICE void locate(int group) {
+        corner = images.placed(images.z.start + z * Z::STRIDE, images.y.start + y * Y::STRIDE, images.x.start + x * X::STRIDE);
+        corner.offset += image * images.pitch + group * Layer::INPUTS;
+        const Place at = place<Height, Width>(lesser_of<int>(threadIdx.x / 32 * 16 + threadIdx.x % 16, rows() - 1));
+        own = slot(at.z * Z::STRIDE, at.y * Y::STRIDE, at.x * X::STRIDE) + threadIdx.x % 32 / 16;
+#pragma unroll 1
+        for (unsigned n = threadIdx.x; n < 4 * GRAIN; n += 2 * BlockM) {
+            const Place tap = images.step(2 * n / UNITS_IN_TAP);
+            shared.steps[n / 4].lanes[n % 4] = 2 * n < UNITS ? slot(tap.z, tap.y, tap.x) + 2 * n % UNITS_IN_TAP : 0;
+        }
+    }
+
+    DEVICE void start() const { load(first / GRAIN), cp_async_commit(); }
+
+    struct Operand {
+        const T (*own)[UNIT];
+        Pack<unsigned, 4> steps;
+        bool is_last;  // of the patch's k-tiles, which may be short
+
+        DEVICE void load_a(unsigned (&to)[4], int, int step) const {
+            ldmatrix(to, own + (UNITS_IN_TAP == 8 ? steps.lanes[0] + 2 * step : steps.lanes[step]));
+#pragma unroll
+            for (unsigned& bits : to) bits = is_last && 8 * (GRAIN - 1) + 2 * step >= UNITS ? 0 : ::operand<T>(bits);
+        }
+    };
+
+    DEVICE Operand operand(int k_tile, unsigned) const {
+        const unsigned n = first + k_tile, chunk = CHUNKS > 1 ? n / GRAIN : 0, within = n - chunk * GRAIN;
+        if (within == 0) cp_async_wait<0>(), __syncthreads();
+        return {shared.patches[chunk % 2] + own, shared.steps[within], within == GRAIN - 1};
+    }
+
+    DEVICE void refill(int k_tile, unsigned) const {
+        const unsigned n = first + k_tile;
+        if (CHUNKS > 1 && n % GRAIN == 0 && k_tile + GRAIN < count) load(n / GRAIN + 1);
+    }
+
+    DEVICE void load(unsigned chunk) const {
+#pragma unroll 2
+        for (unsigned n = threadIdx.x; n < PIXELS * UNITS_IN_TAP; n += 2 * BlockM) {
+            const unsigned number = n / UNITS_IN_TAP, unit = n % UNITS_IN_TAP;
+            const Place step = place<LINES, COLUMNS>(number), at = corner + images.placed(step.z, step.y, step.x);
+            const bool present = images.z.has(at.z) & images.y.has(at.y) & images.x.has(at.x);
+            cp_async(shared.patches[chunk % 2][number * PITCH + unit], images.first + Index(at.offset + (8 * chunk + unit) * UNIT), present);
+        }
+    }
+
+    DEVICE static unsigned slot(unsigned z, unsigned y, unsigned x) { return ((z * LINES + y) * COLUMNS + x) * PITCH; }
+
+    // Gives the coordinates of the n-th pixel of a box.
+    template <unsigned Lines, unsigned Columns>
+    DEVICE static Place place(unsigned n) { return {Index(n / (Lines * Columns)), Index(n / Columns % Lines), Index(n % Columns), 0}; }
+};

@@ -1,0 +1,176 @@
+"""Lists the ways to cut a convolution into tiles, and estimates which of them is fastest."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from cuonnx.compiler.lowered_ops import TiledConv
+from cuonnx.compiler.target import Target
+from cuonnx.ir.symbolic.bounds import Capacity
+from cuonnx.ir.symbolic.expr import Dim, ceil_divide, hint, product
+from cuonnx.ir.tensor import Tensor
+
+_BLOCK_K_BYTES = 128
+_STAGE_BYTES = 96 << 10  # of one block, so that two fit on an SM of sm_90, and one elsewhere
+_OLD_STAGE_BYTES = 32 << 10  # where that does not fit
+_SPARE_BYTES = 2 << 10  # of a block's shared memory, for the driver and the barriers
+_PATCH_STAGES = range(3, 7)
+_SPLITS_K = (1, 2, 3, 4, 6, 8)
+_MIN_FILL = 0.7  # of the rows of a patch's tile that are pixels, on average
+_MIN_REUSE = 2  # times that the windows of a tile read each pixel of its patch
+_MAX_CONFIGS = 5
+_MAX_SLOWDOWN = 1.5  # that is estimated for a config that autotuning still tries
+
+
+class Tile(NamedTuple):
+    height: int  # in pixels
+    width: int  # in channels
+    box: tuple[int, ...] = ()  # the pixels along each axis, if it is loaded as a patch
+
+    @property
+    def occupancy(self) -> int:
+        """The number of blocks that must fit in the registers of an SM."""
+        return 1 if self.height * self.width > 128 * 128 else 2
+
+
+class Config(NamedTuple):
+    tile: Tile
+    split_k: int  # blocks that share a tile
+
+
+DEFAULT_TILES = (Tile(64, 64), Tile(128, 128))
+TUNED_TILES = (Tile(64, 32), Tile(64, 128), Tile(128, 64), Tile(192, 64))
+WGMMA_TILES = (Tile(128, 256), Tile(192, 128))
+PATCH_TILES = (Tile(128, 128), Tile(256, 128), Tile(128, 64), Tile(192, 64), Tile(128, 256))
+
+
+class Tiling:
+    """The tiles of one TiledConv. Each takes any size, but a box suits that of the first call."""
+
+    def __init__(self, x: Tensor, target: Target) -> None:
+        assert isinstance(x.op, TiledConv)
+        self._x, self._op, self._target = x, x.op, target
+        self.outputs = int(x.shape[-1]) // x.op.groups
+        self._k_tiles = -(-int(x.args[1].shape[1]) * x.dtype.itemsize // _BLOCK_K_BYTES)
+        self._pixel_bytes = int(x.args[0].shape[-1]) // x.op.groups * x.dtype.itemsize
+        is_chunked = self._pixel_bytes % _BLOCK_K_BYTES == 0
+        self._chunks = self._pixel_bytes // _BLOCK_K_BYTES if is_chunked else 1
+        self._has_mma = target.allows_tensor_cores(x.dtype)
+        self._has_wgmma = self._has_mma and target.mma == "wgmma"
+        small, large = DEFAULT_TILES
+        default = self._patches(PATCH_TILES[:1], hint) or self._fitted([large] * self._has_mma)
+        self.defaults = [*dict.fromkeys([*self._fitted([small]), *default])]
+
+    def default(self, capacity: Capacity) -> Config:
+        return self._ranked(self.defaults, capacity)[0]
+
+    def contenders(self, exact: Capacity) -> list[Config]:
+        """Lists the configs that may be fastest, with the best of each loader among them."""
+        if not self._has_mma:
+            return []
+        tiles = self._fitted(DEFAULT_TILES + TUNED_TILES + WGMMA_TILES * self._has_wgmma)
+        ranked = self._ranked([*tiles, *self._patches(PATCH_TILES, exact)], exact)
+        leaders = {bool(config.tile.box): config for config in reversed(ranked)}
+        limit = _MAX_SLOWDOWN * self.microseconds(ranked[0], exact)
+        close = (x for x in ranked if self.microseconds(x, exact) <= limit)
+        return [*dict.fromkeys([*leaders.values(), *close])][:_MAX_CONFIGS]
+
+    def count(self, tile: Tile) -> Dim:
+        """Counts the boxes of all images, or their pixels if the tile has no box."""
+        batch, *sizes, _ = self._x.shape
+        return batch * product(map(ceil_divide, sizes, tile.box) if tile.box else sizes)
+
+    def blocks(self, config: Config, capacity: Capacity) -> int:
+        tile, count = config.tile, capacity(self.count(config.tile))
+        down = count if tile.box else -(-count // tile.height)
+        return down * -(-self.outputs // tile.width) * self._op.groups * config.split_k
+
+    def stages(self, tile: Tile) -> int:
+        if tile.box:
+            return min(self._k_tiles, self._room_for_weights(tile), _PATCH_STAGES[-1])
+        room = _STAGE_BYTES if self._target.max_shared_bytes > _STAGE_BYTES else _OLD_STAGE_BYTES
+        fitting = 2 * room // tile.occupancy // ((tile.height + tile.width) * _BLOCK_K_BYTES)
+        return min(self._k_tiles, max(fitting, 2))
+
+    def microseconds(self, config: Config, capacity: Capacity) -> float:
+        """Estimates a time for ranking. It is fitted to the layers of common models on an H200."""
+        (height, width, box), split_k = config
+        usable = self._target.sm_count * (1 if split_k <= 2 else 0.85)  # Clusters leave some idle.
+        load, grains = -(-self.blocks(config, capacity) // usable), self._grains(config.tile)
+        k_tiles = -(-grains // split_k) * self._k_tiles / grains
+        busy = load * height * (k_tiles * (width + (80 if box else 140)) * 1e-5 + width * 1e-4)
+        waiting = -(-load // config.tile.occupancy) * (k_tiles * 0.25 + bool(box))
+        return busy + waiting + (1.3 + load * height * width * 3e-5) * (split_k > 1)
+
+    def _ranked(self, tiles: Iterable[Tile], capacity: Capacity) -> list[Config]:
+        def may_split(tile: Tile, n: int) -> bool:
+            return self._has_wgmma and 2 * n <= self._k_tiles and n <= self._grains(tile)
+
+        configs = [Config(x, n) for x in tiles for n in _SPLITS_K if n == 1 or may_split(x, n)]
+        return sorted(configs, key=lambda config: self.microseconds(config, capacity))
+
+    def _grains(self, tile: Tile) -> int:
+        """Counts the parts of K that no split divides."""
+        return self._chunks if tile.box else self._k_tiles
+
+    def _fitted(self, tiles: Iterable[Tile]) -> list[Tile]:
+        """Narrows each tile as far as it can without the channels needing more tiles.
+
+        A tile of which shared memory cannot hold two stages gets half the width.
+        """
+        most = (self._target.max_shared_bytes - 1) // (2 * _BLOCK_K_BYTES)
+        tiles = [Tile(h, w if h + w <= most else w // 2) for h, w, _ in tiles]
+        counts = [(height, -(-self.outputs // width)) for height, width, _ in tiles]
+        return [*dict.fromkeys(Tile(h, -(-self.outputs // (16 * n)) * 16) for h, n in counts)]
+
+    def _patches(self, tiles: Iterable[Tile], likely: Capacity) -> list[Tile]:
+        """Gives each tile a box, and keeps those for which a patch pays and fits."""
+        sizes, windows = tuple(map(likely, self._x.shape[1:-1])), self._op.windows
+        if not (self._has_wgmma and sizes and all(sizes)) or self._pixel_bytes % 32:
+            return []
+        reaches = tuple((window.stride, int(window.span(0))) for window in windows)
+        taps, kept = math.prod(window.taps for window in windows), []
+        for tile in self._fitted(tiles):
+            tile = tile._replace(box=(box := _box(sizes, reaches, tile.height)))
+            is_full = math.prod(sizes) >= _MIN_FILL * _count(sizes, box) * tile.height
+            is_reused = taps * math.prod(box) >= _MIN_REUSE * self._patch_pixels(tile)
+            if is_full and is_reused and self._room_for_weights(tile) >= _PATCH_STAGES[0]:
+                kept.append(tile)
+        return kept
+
+    def _patch_pixels(self, tile: Tile) -> int:
+        return math.prod(int(w.span(n)) for w, n in zip(self._op.windows, tile.box, strict=True))
+
+    def _room_for_weights(self, tile: Tile) -> int:
+        """Counts the k-tiles of weights that fit in shared memory beside the tile's patches."""
+        patch = self._patch_pixels(tile) * (self._pixel_bytes // self._chunks + 16)
+        room = self._target.max_shared_bytes // tile.occupancy - _SPARE_BYTES
+        steps = 16 * self._k_tiles // self._chunks
+        return (room - steps - min(self._chunks, 2) * patch) // (tile.width * _BLOCK_K_BYTES)
+
+
+def _count(sizes: Sequence[int], box: Sequence[int]) -> int:
+    return math.prod(-(-size // side) for size, side in zip(sizes, box, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _box(
+    sizes: tuple[int, ...], reaches: tuple[tuple[int, int], ...], most: int
+) -> tuple[int, ...]:
+    """Finds a box of up to `most` pixels, of which few cover an image, and whose patch is small.
+
+    Along each axis, a patch has the first of `reaches` for each pixel, and then the second.
+    """
+
+    def cost(box: tuple[int, ...]) -> float:
+        patch = math.prod(n * each + extra for n, (each, extra) in zip(box, reaches, strict=True))
+        conflicts = 1 if box[-1] % 8 == 0 else 1.05  # An ldmatrix then crosses the end of a line.
+        return _count(sizes, box) * (most + patch / 4) * conflicts
+
+    sides = ({-(-size // -(-size // n)) for n in range(1, most + 1)} for size in sizes[1:])
+    inner = (each for each in itertools.product(*sides) if math.prod(each) <= most)
+    return min(((min(most // math.prod(x), sizes[0]), *x) for x in sorted(inner)), key=cost)
