@@ -6,14 +6,7 @@
 // others' shares of that state.
 #pragma once
 #include "cluster.cuh"
-#include "common.cuh"
-
-template <class T>
-struct Recurrent {
-    const T *inputs, *weights, *initial, *own;  // as in ir/extern/rnn.py
-    T* result;
-    Index directions, steps, batch;
-};
+#include "rnn/layer.cuh"
 
 template <class T, int Units, int Gates, int States, int Owns, int Blocks, int SharedBytes, int MostRows>
 struct Cells {
@@ -93,18 +86,15 @@ struct Cells {
                 const int local = first + threadIdx.x / UNIT_THREADS, unit = first_unit + local;
                 const bool owns = local < SHARE && unit < Units && member < Rows && first_row + member < layer.batch;
                 const Index at = (first_row + member) * Units + unit;
-                T inputs[Count], acc[Count], states[States], own[Owns];
-                if (owns) {  // These arrive during the matmul. It was this thread that wrote the states.
-                    const T* gates = layer.inputs + (step * layer.batch + first_row + member) * Gates * Units + unit;
-                    for (int n = 0; n < Count; ++n) inputs[n] = gates[(First + n) * Units];
-                    for (int n = 0; n < States; ++n) states[n] = before[n * pitch + at];
-                    for (int n = 0; n < Owns; ++n) own[n] = layer.own[(direction * Owns + n) * Units + unit];
-                }
+                Cell<T, Units, Gates, States, Owns, First, Count> cell;
+                T acc[Count];
+                // These arrive during the matmul. It was this thread that wrote the states.
+                if (owns) cell.load(layer, direction, time, first_row + member, unit, before, pitch);
                 multiply<First>(acc, lesser_of(local, SHARE - 1), member);
                 if (owns) {
-                    formula(inputs, acc, states, own);
-                    for (int n = 0; n < States; ++n) now[n * pitch + at] = states[n];
-                    shared.shares[turn][member][local] = states[0];
+                    formula(cell.inputs, acc, cell.states, cell.own);
+                    for (int n = 0; n < States; ++n) now[n * pitch + at] = cell.states[n];
+                    shared.shares[turn][member][local] = cell.states[0];
                 }
             }
             sync();

@@ -50,7 +50,7 @@ class Binder:
         ]
         if len(bound) == 1:
             return bound[0]
-        codes = [code for x in bound for code in x.codes]
+        codes = [*dict.fromkeys(code for x in bound for code in x.codes)]
         return BoundLaunch(sequence([x.launch for x in bound]), codes, bound[0].library)
 
     def compile_in_background(
