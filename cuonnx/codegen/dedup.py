@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cuonnx.codegen import pointwise
 from cuonnx.codegen.kernel import Kernel
+from cuonnx.compiler.placement import place_of
 from cuonnx.compiler.schedule.fusion import Fusion, needs_no_load
 from cuonnx.compiler.target import Target
 from cuonnx.ir.dtypes import DType
@@ -43,7 +44,7 @@ class KernelCache:
 
         def describe(x: Tensor) -> tuple[object, ...]:
             is_computed = x in fusion.members or needs_no_load(x)
-            making = (x.op, *map(numbers.get, x.args)) if is_computed else type(x.op)
+            making = (x.op, *map(numbers.get, x.args)) if is_computed else (type(x.op), place_of(x))
             places = fusion.stores.get(x), fusion.reductions.get(x)
             types = x.dtype, self.storage.get(x), is_computed and x in fusion.rounded
             return making, places, x.shape, types, x.is_constant

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cuonnx.codegen.builder import C_TYPES, KernelBuilder, block, literal, unrolled
+from cuonnx.compiler.placement import address_of
 from cuonnx.compiler.schedule.fusion import Fusion, needs_no_load
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import BOOL, FLOATS, HALVES, INTEGERS, DType, computed
@@ -144,7 +145,7 @@ class ExprEmitter:
         return str(self.checks.index(message) + 1)
 
     def _load(self, x: Tensor, index: Index) -> Value:
-        builder, address = self._builder, flatten(index, x.shape)
+        builder, address = self._builder, address_of(x, index)
         kind = C_TYPES[computed(x.dtype)]
         start = self.vector_start(address)
 
@@ -229,7 +230,7 @@ class ExprEmitter:
         for n, (x, index) in enumerate(stores.items()):
             index = substituted(index, at)
             value = (self._unrounded if self._is_stored_rounded(x) else self.value)(x, index)
-            address = flatten(index, x.shape)
+            address = address_of(x, index)
             target = f"{builder.pointer(x)}[{builder.index(address)}]"
             if (start := self.vector_start(address)) is not None:
                 target = f"out{n}.lanes[lane]"

@@ -23,6 +23,7 @@ from cuonnx.codegen.reduction_config import (
     ReductionConfig,
     ReductionSchedule,
 )
+from cuonnx.compiler.placement import address_of
 from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.compiler.target import Target
 from cuonnx.ir import primitives as p
@@ -30,7 +31,7 @@ from cuonnx.ir.dtypes import computed
 from cuonnx.ir.scalar.table import SCALARS
 from cuonnx.ir.symbolic import expr
 from cuonnx.ir.symbolic.expr import Dim, Symbol, gcd_of_coefficients, product
-from cuonnx.ir.symbolic.indexing import Index, extents, flatten, split_among, substituted
+from cuonnx.ir.symbolic.indexing import Index, extents, split_among, substituted
 from cuonnx.ir.tensor import Tensor
 
 _LONGEST_IN_HALVES = 1024  # Past this, to hold a free length is slower than to read it again.
@@ -242,7 +243,7 @@ class _Span:
         lines = []
         for x in (x for x in fusion.stores if x not in _stored_whole(fusion)):
             index = substituted(fusion.stores[x], self._at)
-            target = f"{builder.pointer(x)}[{builder.index(flatten(index, x.shape))}]"
+            target = f"{builder.pointer(x)}[{builder.index(address_of(x, index))}]"
             lines.append(f"if (member == 0) {target} = {emitter.value(x, index).text};")
         before, _, lane = emitter.end_pass()
         if self._lanes_are_rows and lines:  # The next pass may want these values in any chunk.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from cuonnx.codegen.builder import C_TYPES, KernelBuilder, block, unrolled, wait_or_leave
 from cuonnx.codegen.emitter import ExprEmitter, Level, Value
 from cuonnx.codegen.kernel import Kernel
+from cuonnx.compiler.placement import address_of
 from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.cuda.launch import LaunchDims
 from cuonnx.ir import primitives as p
@@ -29,7 +30,7 @@ from cuonnx.ir.symbolic.expr import (
     product,
     variable,
 )
-from cuonnx.ir.symbolic.indexing import Index, extents, flatten, split_among, unflatten
+from cuonnx.ir.symbolic.indexing import Index, extents, split_among, unflatten
 from cuonnx.ir.tensor import Tensor
 
 _BLOCK = 512
@@ -149,7 +150,7 @@ class _Staged(ExprEmitter):
         self._storage, self._tile, self._width, self._room = storage, tile, width, _SHARED_BYTES
 
     def _load(self, x: Tensor, index: Index) -> Value:
-        builder, address, (wide, high) = self._builder, flatten(index, x.shape), self._tile
+        builder, address, (wide, high) = self._builder, address_of(x, index), self._tile
         itemsize = self._storage[x].itemsize
         word = max(1, 4 // itemsize)  # in elements
         pitch = wide + word  # A column is then spread over all the banks.
@@ -176,7 +177,7 @@ class _Addresses(ExprEmitter):
         self.value(fusion.root, fusion.stores[fusion.root])
 
     def _load(self, x: Tensor, index: Index) -> Value:
-        address = flatten(index, x.shape)
+        address = address_of(x, index)
         if expr.symbols(address) >= {*self._fusion.axes} and not self.depends_on_data(address):
             self.found.append(address)
         return Value("", Level.ROW)

@@ -9,6 +9,7 @@ from cuonnx.compiler.passes import (
     attention_spans,
     convolutions,
     group_norms,
+    joins,
     layout,
     matmuls,
     operands,
@@ -37,7 +38,7 @@ def compile_plan(
     outputs = matmuls.merge_siblings(outputs, is_resident)
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower_integers(x, target))
     outputs = layout.keep_channels_last(group_norms.lower(outputs))
-    outputs = rewrite(outputs, convolutions.fold)
+    outputs = joins.place_pieces(rewrite(outputs, convolutions.fold))
     outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x) or reductions.divide_once(x))
     outputs = rewrite(outputs, lambda x, uses: reductions.split(x) or operands.lay_out(x))
     outputs = [operands.contiguous(x) for x in outputs]

@@ -61,6 +61,16 @@ WORK = [
         {"x": normal((2, 1, 8))},
         {"w": normal((1, 1024, 8)), "r": normal((1, 1024, 256))},
     ),
+    (
+        "c = Conv(x, w) y = InstanceNormalization(c, s, s)",
+        {"x": halves(2, 8, 9)},
+        {"w": halves(512, 8, 1), "s": halves(512)},
+    ),
+    (
+        "y = ConvInteger<pads=[1,1,1,1]>(x, w)",
+        {"x": np.ones((8, 64, 32, 32), "u1")},
+        {"w": np.ones((128, 64, 3, 3), "i1")},
+    ),
     ("y = Softmax(x)", {"x": normal((2, 40_000))}, {}),
     ("t = Transpose(x) y = Neg(t)", {"x": np.ones((256, 256), "f8")}, {}),
     (

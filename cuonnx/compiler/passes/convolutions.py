@@ -10,7 +10,7 @@ import numpy as np
 from cuonnx.compiler.lowered_ops import Depthwise, TiledConv
 from cuonnx.compiler.passes.matching import both_orders
 from cuonnx.compiler.passes.memoize import memoized
-from cuonnx.compiler.passes.operands import aligned_rows, contiguous, strided
+from cuonnx.compiler.passes.operands import aligned_pixels, aligned_rows, contiguous, strided
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT64, FLOATS, Array, normal_range
 from cuonnx.ir.evaluator import Constants
@@ -19,7 +19,7 @@ from cuonnx.ir.functions import pad, unfold
 from cuonnx.ir.graph import Uses
 from cuonnx.ir.origins import joint
 from cuonnx.ir.scalar.table import REDUCTIONS
-from cuonnx.ir.symbolic.expr import Dim, gcd_of_coefficients, hint, nonnegative, product
+from cuonnx.ir.symbolic.expr import Dim, hint, nonnegative, product
 from cuonnx.ir.tensor import Tensor, apply, put
 
 _VECTOR_BYTES = 16  # bytes that one instruction loads
@@ -69,7 +69,7 @@ def lower(x: Tensor) -> Tensor | None:
         repeated = image.unsqueeze(-1).broadcast((*image.shape, channels // groups))
         image, groups = repeated.reshaped((*image.shape[:-1], channels)), int(channels)
     if groups > 1 and groups * each == channels and min(unit, _SMALL_GROUP) % each == 0:
-        args = [_aligned_pixels(image), contiguous(weights.permute([*range(1, x.rank), 0])), *bias]
+        args = [aligned_pixels(image), contiguous(weights.permute([*range(1, x.rank), 0])), *bias]
         return Tensor(Depthwise(windows), args, x.shape, x.dtype)
 
     if groups == 1 and each < unit and last.taps > 1 and last.dilation == 1:
@@ -93,7 +93,7 @@ def lower(x: Tensor) -> Tensor | None:
 def _lowered_pool(x: Tensor, op: Pool) -> Tensor:
     (image,), taps = x.args, math.prod(window.taps for window in op.windows)
     if taps <= max(_LARGE_WINDOW, hint(product(x.shape[1:-1]))):
-        return Tensor(op, [_aligned_pixels(image)], x.shape, x.dtype)
+        return Tensor(op, [aligned_pixels(image)], x.shape, x.dtype)
     # A few large windows are better shared among threads, as a reduction's rows are.
     fill = REDUCTIONS[op.function].identity(x.dtype)
     for axis, window in reversed(list(enumerate(op.windows, 1))):
@@ -143,12 +143,6 @@ def _is_in_range(bias: Tensor) -> bool:
 def _values(x: Tensor) -> Array:
     with np.errstate(all="ignore"):
         return Constants(np).values([x])[x]
-
-
-def _aligned_pixels(image: Tensor) -> Tensor:
-    """Returns `image` with each pixel aligned for the widest vector that divides its channels."""
-    pixel_bytes = gcd_of_coefficients(image.shape[-1]) * image.dtype.itemsize
-    return aligned_rows(image, math.gcd(_VECTOR_BYTES, pixel_bytes))
 
 
 def _lines_as_channels(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from cuonnx.compiler.lowered_ops import Attention, Linear, WeightOnlyGemm
+from cuonnx.compiler.lowered_ops import Attention, Linear, NormFactors, WeightOnlyGemm
+from cuonnx.compiler.placement import address_of
 from cuonnx.ir import primitives as p
 from cuonnx.ir.extern.state import WriteRows, state_beneath
 from cuonnx.ir.symbolic import expr
@@ -102,6 +104,12 @@ def aligned_rows(x: Tensor, alignment: int = 16) -> Tensor:
     return _copy(x) if is_misaligned else x
 
 
+def aligned_pixels(image: Tensor) -> Tensor:
+    """Returns `image` with each pixel aligned for the widest vector that divides its channels."""
+    pixel_bytes = gcd_of_coefficients(image.shape[-1]) * image.dtype.itemsize
+    return aligned_rows(image, math.gcd(16, pixel_bytes))
+
+
 def lay_out(x: Tensor) -> Tensor | None:
     """Rewrites an ExternOp so that its kernel or library can read all its operands."""
     if isinstance(x.op, Linear):
@@ -113,6 +121,8 @@ def lay_out(x: Tensor) -> Tensor | None:
         args += [y if strided(y) else _copy(y.compact(y.shape)).broadcast(y.shape) for y in masks]
     elif isinstance(x.op, WeightOnlyGemm):
         args = [aligned_rows(x.args[0]), *map(contiguous, x.args[1:])]
+    elif isinstance(x.op, NormFactors):
+        args = [aligned_pixels(x.args[0]), *map(contiguous, x.args[1:])]
     elif isinstance(x.op, WriteRows):
         args = [x.args[0], aligned_rows(x.args[1]), contiguous(x.args[2])]
     elif isinstance(x.op, p.ExternOp) and x.op.has_kernel:
@@ -123,7 +133,7 @@ def lay_out(x: Tensor) -> Tensor | None:
 
 
 def _address(x: Tensor, index: Index) -> Dim:
-    return flatten(base_index(x, index), x.base.shape)
+    return address_of(x.base, base_index(x, index))
 
 
 def _runs_forwards(x: Tensor) -> bool:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from cuonnx.compiler.lowered_ops import WeightOnlyGemm, is_weight_gemm
+from cuonnx.compiler.placement import place_of
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import HALVES, DType
 from cuonnx.ir.extern.conv_pool import Sliding
@@ -71,13 +72,13 @@ class Fusion:
     @property
     def inplace_candidates(self) -> list[Tensor]:
         """The tensors read only at the position where the same thread then stores the root."""
-        if self.anchor or self.reductions:
+        if self.anchor or self.reductions or place_of(self.root):
             return []
         moved: set[Tensor] = set()
         for x in self.members:
             in_step = isinstance(x.op, p.Pointwise | p.Cast | p.Reshape) and x not in moved
             moved.update(arg for arg in x.args if not in_step or arg.size != x.size)
-        return [x for x in self.reads if x not in moved]
+        return [x for x in self.reads if x not in moved and not place_of(x)]
 
     def without_anchor(self) -> Fusion:
         """Returns the epilogue as a kernel of its own, which loads the anchor's result."""
@@ -181,8 +182,8 @@ def fuse(
                 if not host:
                     fusions.append(host := Fusion(x, position))
                 host.anchor, host.members[x] = x, None
-            elif host and storage[host.root] == x.dtype:  # A library puts `x` in the root's place.
-                followed.setdefault(host, x)
+            elif host and storage[host.root] == x.dtype and not place_of(host.root):
+                followed.setdefault(host, x)  # A library puts `x` in the root's place.
         if isinstance(x.op, p.ExternOp):
             needed_by.update((arg.base, position) for arg in x.args)
         if isinstance(x.op, p.ExternOp | p.Input | p.Constant):

@@ -50,22 +50,28 @@ def assign_slots(
     kept: Sequence[Tensor],
     storage: Mapping[Tensor, DType],
     outside: Container[Tensor],
+    owners: Mapping[Tensor, Tensor],
 ) -> list[list[Tensor]]:
     """Groups the tensors into slots of the arena, each as large as its largest tensor.
 
     The groups hold for all shapes, so a new bucket only has to add up the slots' sizes. The `kept`
     tensors (inputs and outputs) live to the end, which makes running a Plan twice harmless.
-    Those that are `outside` the arena get no slot.
+    Those that are `outside` the arena get no slot, and the others share that of their `owners`.
     """
-    last_use = {x: n for n, step in enumerate(steps) for x in (*step.writes, *step.reads)}
-    last_use.update(dict.fromkeys(kept, len(steps)))
+
+    def buffers(*tensors: Tensor) -> list[Tensor]:
+        return [*dict.fromkeys(owners.get(x, x) for x in tensors)]
+
+    used = [buffers(*step.writes, *step.reads) for step in steps]
+    last_use = {x: n for n, each in enumerate(used) for x in each}
+    last_use.update(dict.fromkeys(buffers(*kept), len(steps)))
     slots = [[x] for x in kept if isinstance(x.op, p.Input) and x not in outside]
     room: dict[int, int] = {}
     free: set[int] = set()
     place: dict[Tensor, int] = {}
     for n, step in enumerate(steps):
-        done = [x for x in (*step.writes, *step.reads) if last_use[x] == n]
-        for x in (x for x in step.writes if x not in outside):
+        done = [x for x in used[n] if last_use[x] == n]
+        for x in (x for x in buffers(*step.writes) if x not in outside and x not in place):
             size = hint(x.size) * storage[x].itemsize
             options: Iterable[int] = islice(free, _MAX_OPTIONS)
             # Working in place halves what the cache must hold.
@@ -82,4 +88,6 @@ def assign_slots(
             slots[slot].append(x)
             place[x], room[slot] = slot, max(size, room.get(slot, 0))
         free.update(place[x] for x in done if x in place)
+    for x, owner in owners.items():
+        slots[place[owner]] += [x] * (x is not owner)
     return slots

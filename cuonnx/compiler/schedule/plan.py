@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from cuonnx.compiler.analysis.index_width import index_limits
+from cuonnx.compiler.placement import Joined, owners
 from cuonnx.compiler.schedule import memory
 from cuonnx.compiler.schedule.fusion import Fusion, fuse
 from cuonnx.ir import graph, origins
@@ -92,7 +93,8 @@ def make_plan(outputs: Sequence[Tensor]) -> Plan:
     storage = memory.storage_types(order, filled)
     fusions = fuse(order, filled, storage)
     anchors = {fusion.anchor for fusion in fusions}
-    externs = [ExternStep(x, n) for n, x in enumerate(order) if isinstance(x.op, p.ExternOp)]
+    launched = ((n, x) for n, x in enumerate(order) if not isinstance(x.op, Joined))
+    externs = [ExternStep(x, n) for n, x in launched if isinstance(x.op, p.ExternOp)]
     everything: list[PlanStep] = [*fusions, *(step for step in externs if step.root not in anchors)]
     everything.sort(key=lambda launch: launch.position)
     setup = [launch for launch in everything if launch.root.is_constant]
@@ -101,7 +103,7 @@ def make_plan(outputs: Sequence[Tensor]) -> Plan:
     states = {x: key for x in written if (key := state_beneath(x)) is not None}
     inputs = {x.op.key: x for x in order if isinstance(x.op, p.Input) and x not in states}
     kept = list(dict.fromkeys([*inputs.values(), *(x.base for x in filled)]))
-    slots = memory.assign_slots(launches, kept, storage, states)
+    slots = memory.assign_slots(launches, kept, storage, states, owners(order))
     return Plan(inputs, states, outputs, setup, launches, storage, slots)
 
 

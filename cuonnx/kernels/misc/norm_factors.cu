@@ -46,7 +46,7 @@ DEVICE Moments* moments_in(float* result, Index images) { return reinterpret_cas
 
 // A thread keeps to one vector of channels, and takes every ROWS-th pixel of its block's part.
 template <int Channels, int Lanes, int Threads, class T>
-DEVICE void channel_moments(float* result, const T* image, Index images, Index pixels, Index spare) {
+DEVICE void channel_moments(float* result, Index images, Index pixels, Index spare, const T* image, Index offset, Index image_pitch, Index pitch) {
     constexpr int WIDTH = Channels < Threads * Lanes ? Channels : Threads * Lanes, ROWS = Threads * Lanes / WIDTH, LOADS = 4;
     __shared__ Moments of_row[ROWS][WIDTH];
     const Parts parts(images, pixels, spare);
@@ -56,12 +56,12 @@ DEVICE void channel_moments(float* result, const T* image, Index images, Index p
         const auto count_of = [=](int row) { return float(quotient(length - row + ROWS - 1, ROWS)); };
         for (int left = 0; left < Channels; left += WIDTH) {
             if (row < ROWS && row < length && left + column < Channels) {
-                const T* from = image + (item * pixels + part * parts.each) * Channels + left + column;
+                const T* from = image + offset + item * image_pitch + part * parts.each * pitch + left + column;
                 Sums sums[Lanes];
                 for (Index first = row; first < length; first += LOADS * ROWS) {
                     Pack<T, Lanes> values[LOADS];
 #pragma unroll
-                    for (int n = 0; n < LOADS; ++n) values[n] = Pack<T, Lanes>::load(from + lesser_of<Index>(first + n * ROWS, length - 1) * Channels);
+                    for (int n = 0; n < LOADS; ++n) values[n] = Pack<T, Lanes>::load(from + lesser_of<Index>(first + n * ROWS, length - 1) * pitch);
 #pragma unroll
                     for (int lane = 0; lane < Lanes; ++lane) {
                         if (first == row) sums[lane].pivot = values[0].lanes[lane];
