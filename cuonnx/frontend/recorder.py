@@ -136,6 +136,14 @@ class Recorder:
         """Returns the final segment. `copies` asks for new arrays, all made in the best tier."""
         return self._cut(values, [], copies=copies, final=True)
 
+    def is_stored(self, x: Tensor) -> bool:
+        """True if an earlier segment has computed `x`."""
+        return x in self._ready
+
+    def is_data(self, x: Tensor) -> bool:
+        """True if `x` is no work for the host, even if its operands are there."""
+        return not is_small(x.shape) or (isinstance(x.op, p.Input) and x not in self._on_host)
+
     def _run_segment(self, segment: Segment) -> Sequence[Value]:
         try:
             return self._run(segment)
@@ -199,10 +207,7 @@ class Recorder:
             return False
         behind = graph.toposort([x], stop=lambda t: t.is_constant or t in self._ready)
         sources = {x, *(arg for t in behind for arg in t.args)}
-        return self._ready.keys().isdisjoint(sources) and all(
-            is_small(t.shape) and (t in self._on_host or not isinstance(t.op, p.Input))
-            for t in behind
-        )
+        return self._ready.keys().isdisjoint(sources) and not any(map(self.is_data, behind))
 
     def _needed_later(
         self, outputs: Sequence[Tensor], live: list[Tensor], *, is_read: bool

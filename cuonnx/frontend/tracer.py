@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from cuonnx.errors import Error, InvalidArgument, InvalidGraph
+from cuonnx.errors import Error, InvalidArgument, InvalidGraph, Unsupported
 from cuonnx.frontend.model import Graph, Node
 from cuonnx.frontend.recorder import Recorder
+from cuonnx.frontend.speculation import Speculation
 from cuonnx.ir import graph as graphs
+from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import Array
 from cuonnx.ir.origins import Label
 from cuonnx.ir.tensor import Tensor, constant
@@ -48,6 +50,8 @@ class Tracer:
     def __init__(self, recorder: Recorder, has_gpu: bool) -> None:
         self._recorder, self._has_gpu = recorder, has_gpu
         self._scopes: list[ChainMap[str, Lazy]] = []  # the values that some node still needs
+        self._speculation = Speculation(recorder.is_data, recorder.is_stored)
+        self._may_break = True  # False in a branch that may not be taken
         # Is told of each node of the outermost graph: its guards' outcomes, and its results.
         self.after_node: Callable[[Node, Sequence[bool], Mapping[str, Lazy]], None] | None = None
 
@@ -100,6 +104,7 @@ class Tracer:
             "Read": partial(self._read, origin),
             "HostCall": partial(self._host_call, origin),
             "OnHost": partial(self._on_host, origin),
+            "Select": self._select,
             "Draw": self._recorder.draw,
             "Inline": partial(_Subgraph, self, origin),
             "OutputCount": len(node.outputs),
@@ -121,7 +126,23 @@ class Tracer:
         """Returns the values still needed, but no weights: each read would visit them all."""
         return [x for scope in self._scopes for x in scope.maps[0].values()]
 
+    def _select(self, condition: Tensor, *branches: _Subgraph) -> list[Lazy] | None:
+        if not self._has_gpu:
+            return None
+        if not self._speculation.is_worth_trying(condition, [x.graph for x in branches]):
+            return None
+        depth, could_break, self._may_break = len(self._scopes), self._may_break, False
+        try:
+            return self._speculation.selected(condition, *(branch() for branch in branches))
+        except Error:  # It comes again if its branch is taken.
+            return None
+        finally:
+            del self._scopes[depth:]
+            self._may_break = could_break
+
     def _read(self, origin: Label, x: Tensor) -> list[Any]:
+        if not (self._may_break or isinstance(x.op, p.Constant | p.Sizes)):
+            raise Unsupported("it needs a graph break")
         graphs.name_after(origin, [x])
         return self._recorder.read(x, self._live)
 
@@ -134,6 +155,8 @@ class Tracer:
             except _NODE_ERRORS as error:
                 raise _blamed(origin, error) from error
 
+        if not self._may_break:
+            raise Unsupported("it needs a graph break")
         graphs.name_after(origin, tensors_in(values))
         return self._recorder.host_call(blaming, values, self._live(), origin, why)
 
@@ -156,12 +179,12 @@ class _Subgraph:
     """Implements `ops.registry.Subgraph`: a graph that an operator can inline or detach."""
 
     def __init__(self, tracer: Tracer, caller: Label, graph: Graph) -> None:
-        self._tracer, self._caller, self._graph = tracer, caller, graph
+        self._tracer, self._caller, self.graph = tracer, caller, graph
         self.output_count = len(graph.outputs)
         self.ranks = [len(d.shape or ()) for d in graph.inputs]
 
     def __call__(self, *inputs: Lazy) -> list[Lazy]:
-        graph = self._graph
+        graph = self.graph
         if len(inputs) != len(graph.inputs):
             raise InvalidGraph(f"its body takes {len(graph.inputs)} inputs, not {len(inputs)}")
         named = {declared.name: x for declared, x in zip(graph.inputs, inputs, strict=True)}
@@ -170,9 +193,9 @@ class _Subgraph:
     def detached(
         self, wrapper: Callable[..., Sequence[Lazy]] | None = None
     ) -> tuple[Hashable, list[Lazy]]:
-        outer = {name: self._tracer.value(name) for name in self._graph.outer_values}
+        outer = {name: self._tracer.value(name) for name in self.graph.outer_values}
         constants = {n: x for n, x in outer.items() if isinstance(x, Tensor) and x.is_constant}
         changing = {n: x for n, x in outer.items() if n not in constants}
-        inputs = [*(declared.name for declared in self._graph.inputs), *changing]
-        body = Body(self._graph, True, inputs, constants, self._caller, wrapper=wrapper)
+        inputs = [*(declared.name for declared in self.graph.inputs), *changing]
+        body = Body(self.graph, True, inputs, constants, self._caller, wrapper=wrapper)
         return body, list(changing.values())

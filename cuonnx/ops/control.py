@@ -1,7 +1,7 @@
 """Control flow (If, Loop and Scan), Identity and optionals.
 
-If reads its condition on the host and traces the chosen branch inline. Loop and Scan are host ops,
-which run their body as a Program of its own: in each iteration, or unrolled for many at a time.
+If traces inline the branch that the host chooses, or both if they are small. Loop and Scan are host
+ops, which run their body as a Program of its own: in each iteration, or unrolled for many at once.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from cuonnx.ir.dtypes import BOOL, INT64, INTEGERS, ON_GPU, Array
 from cuonnx.ir.tensor import Tensor, as_tensor, normal_axis
 from cuonnx.ir.values import HostContext, Lazy, TensorType, Value, holds_maps
 from cuonnx.ops import unrolling
-from cuonnx.ops.registry import HostCall, Ints, Subgraph, op
+from cuonnx.ops.registry import HostCall, Ints, Read, Select, Subgraph, op
 
 _Scanner: TypeAlias = Callable[..., list[Value]]
 
@@ -46,8 +46,14 @@ def OptionalGetElement(x: Lazy) -> list[Lazy]:
 
 
 @op()
-def If(condition: bool, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Lazy]:
-    return then_branch() if condition else else_branch()
+def If(
+    condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, select: Select, read: Read
+) -> list[Lazy]:
+    if selected := select(condition, then_branch, else_branch):
+        return selected
+    if len(values := read(condition)) != 1:
+        raise InvalidArgument(f"condition must hold one value, not {len(values)}")
+    return then_branch() if values[0] else else_branch()
 
 
 @op()

@@ -20,6 +20,7 @@ Other annotations ask the tracer for a service:
 | `Read` | `read(x)`: the elements of a tensor on the host, as dimensions or numbers |
 | `HostCall` | `host_call(host_op, *values)`: the results of a host op, which runs in every call |
 | `OnHost` | `on_host(function, *tensors)`: the same for a function of NumPy arrays |
+| `Select` | `select(condition, *branches)`: an If's results, or None if it needs a graph break |
 | `Draw` | `draw(seed)`: two uint64 from which to make this call's random numbers |
 | `Inline` | `inline(graph)`: that graph as a Subgraph |
 | `HasGpu` | whether the session has a GPU |
@@ -68,6 +69,7 @@ HasGpu: TypeAlias = bool
 Read: TypeAlias = Callable[[Tensor], list[Any]]
 HostCall: TypeAlias = Callable[..., list[Lazy]]
 OnHost: TypeAlias = Callable[..., list[Tensor]]
+Select: TypeAlias = Callable[[Tensor, Subgraph, Subgraph], list[Lazy] | None]
 Draw: TypeAlias = Callable[[float | None], Tensor]
 Inline: TypeAlias = Callable[[Any], Subgraph]
 
