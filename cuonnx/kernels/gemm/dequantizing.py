@@ -11,6 +11,8 @@ from cuonnx.kernels.launchable import Candidate, LaunchSpec
 _NAME = "gemm_dequantizing"
 _THREADS = 256
 _COLUMNS = 128  # of a block
+_TALLEST = 160  # rows of a block; it spares a second pass over the weights for just over 128
+ROW_STEP = 32  # One kernel serves the rows from one multiple of this to the next.
 _MIN_K = 256  # of a block that splits K
 _SPLITS_K = (8, 6, 4, 3, 2, 1)
 
@@ -37,4 +39,6 @@ def candidates(operands: WeightOperands, rows: int) -> list[Candidate]:
 
 def _height(operands: WeightOperands, rows: int) -> int:
     """Chooses the rows of a block. The sums of 128 need more than 64 KiB of shared memory."""
-    return 128 if rows > 64 and operands.target.max_shared_bytes > 64 << 10 else 64
+    if rows <= 64 or operands.target.max_shared_bytes <= 64 << 10:
+        return 64
+    return _TALLEST if 128 < rows <= _TALLEST and operands.target.mma == "wgmma" else 128

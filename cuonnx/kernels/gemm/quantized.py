@@ -28,10 +28,11 @@ class QuantizedGemm(Launchable):
         self._rows, (self._least, self._most) = x.shape[0], x.op.rows
         self.buffers = [*fusion.writes, *fusion.loads, *(arg.base for arg in x.args)]
         self.checks, self.rounded = operands.epilogue.checks, [self._rows]
+        if self._most > weight_only.MAX_ROWS and not isinstance(self._rows, int):
+            self.padded_rows = [self._rows]
 
     def precompiled(self) -> list[Code]:
-        """Each kernel serves the rows up to some power of two."""
-        counts = {*map(power_of_two, range(self._least, self._most + 1))}
+        counts = {*map(_served_with, range(self._least, self._most + 1))}
         counts = {self._rows} if isinstance(self._rows, int) else counts
         return [*dict.fromkeys(map(self._default_code, sorted(counts)))]
 
@@ -50,3 +51,8 @@ class QuantizedGemm(Launchable):
         kernel = weight_only if rows <= weight_only.MAX_ROWS else dequantizing
         code: Code = kernel.default_code(self._operands, rows)
         return code
+
+
+def _served_with(rows: int) -> int:
+    """Rounds up to a number of rows that has the same default kernel."""
+    return min(power_of_two(rows), rows + -rows % dequantizing.ROW_STEP)
