@@ -48,7 +48,7 @@ def test_mutations_in_kernels_that_really_run(capped):
     ("nodes", "message"),
     [
         ("y = Sub(b, b)", "bool has no arithmetic"),
-        ("y = Sigmoid(i)", "int64 has no arithmetic such as 'exp'"),
+        ("y = Sigmoid(i)", "int64 has no arithmetic such as 'sigmoid'"),
         ("y = Mean(s, s)", "a string has no arithmetic"),
         ("y = Relu(z)", "complex64 has no arithmetic"),
         ("y = ReduceSum(s)", "a string has no arithmetic"),

@@ -20,7 +20,7 @@ CONSTANTS = {
     "halves": np.array([4, 4]),
 }
 SAME = "<pads=[1,1,1,1]>"
-LETTERS = {"Fusion": "f", "TiledConv": "C", "Depthwise": "D", "Pool": "P"}
+LETTERS = {"Fusion": "f", "TiledConv": "C", "Depthwise": "D", "Pool": "P", "NormFactors": "N"}
 
 
 def planned(middle, outputs="float[] y"):
@@ -49,13 +49,13 @@ def planned(middle, outputs="float[] y"):
         ("z = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(c)", "P"),
         ("p = Pad(c, border) z = Conv(p, w)", "C"),
         ('p = Pad<mode="reflect">(c, border) z = Conv(p, w)', "fC"),
-        ("n = Neg(c) j = Concat<axis=1>(c, n) z = Conv(j, w16)", "fC"),
+        ("n = Neg(c) j = Concat<axis=1>(c, n) z = Conv(j, w16)", "C"),
         ("l, r = Split<axis=1>(c, halves) z = Concat<axis=1>(r, l)", "f"),
-        ("z = GroupNormalization<num_groups=2>(c, a, b)", "fffff"),
+        ("z = GroupNormalization<num_groups=2>(c, a, b)", "Nf"),
         (
             "r = Reshape(c, groups) n = InstanceNormalization(r, two, two) "
             "s = Shape(c) u = Reshape(n, s) z = Swish(u)",
-            "fffff",
+            "Nf",
         ),
         (
             "u = ConvTranspose<strides=[2,2]>(c, w) r = Relu(u) d = Conv(r, w1) z = Add(d, r)",

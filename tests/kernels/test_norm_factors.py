@@ -87,3 +87,14 @@ def test_a_norm_that_is_also_read_before_its_scale_is_computed_once():
     graph = model("reshaped", "float", 8, 2, more="z = Neg(back)", outputs=", float[] z")
     check(session := open_session(graph), graph, normal((2, 8, 5, 6)), 1e-5)
     assert launches(session).count("NormFactors") == 1
+
+
+def test_a_layer_norm_of_an_images_tokens_stays_one_reduction():
+    graph = parse(
+        """g (float[N,8,4,3] x) => (float[] y) { c = MaxPool<kernel_shape=[2,1]>(x)
+        r = Reshape(c, flat) t = Transpose<perm=[0,2,1]>(r) y = LayerNormalization(t, scale) }""",
+        flat=np.array([0, 8, 9]),
+        scale=normal(8),
+    )
+    (session := open_session(graph)).run(None, {"x": normal((2, 8, 4, 3))})
+    assert launches(session) == ["Fusion", "Pool", "Fusion"]

@@ -15,7 +15,7 @@ from tests.support import FLOAT_TYPES, backend_of, normal, open_session, parse
 
 FLOAT_WORK = (
     "Exp Log Sqrt Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh "
-    "Floor Ceil Round Elu Softplus "
+    "Floor Ceil Round Elu Softplus Sigmoid "
     "Abs Neg Softmax Softmax<axis=0> Hardmax"
 )
 ANY_WORK = "Add Sub Mul Div Mod Mod<fmod=1> Pow Max Min"

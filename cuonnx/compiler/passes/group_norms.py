@@ -63,17 +63,13 @@ class _Norm(NamedTuple):
 def lower(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Also folds in the constant scales and shifts that follow a norm."""
     order = graph.toposort(outputs)
-    uses, images = graph.count_uses(order, outputs), set[Tensor]()
-    for x in order:
-        inherits = not isinstance(x.op, p.ExternOp) and not images.isdisjoint(x.args)
-        if inherits or isinstance(x.op, Sliding):
-            images.add(x)
+    uses, images = graph.count_uses(order, outputs), _images(order)
     norms: dict[Tensor, _Norm] = {}  # by the tensors that they replace, which have one reader
     new: dict[Tensor, Tensor] = {}
 
     def change(old: Tensor, x: Tensor) -> Tensor:
         norm = None
-        if old in images and (found := _standardised(old)):
+        if (found := _standardised(old)) and found[0] in images:
             ones = full(found[0].shape[1:2], 1, FLOAT32)
             norm = _Norm(new[found[0]], found[1], ones, ones - 1, (old,))
         elif isinstance(old.op, p.Reshape):
@@ -89,6 +85,29 @@ def lower(outputs: Sequence[Tensor]) -> list[Tensor]:
         return new[old]
 
     return graph.rebuild(outputs, change) if images else [*outputs]
+
+
+def _images(order: Sequence[Tensor]) -> set[Tensor]:
+    """Finds the tensors whose axis 1 is a convolution's or a pool's channels, and so lies last.
+
+    A LayerNorm of tokens has the form of an instance norm, but its rows are adjacent already.
+    """
+    axes: dict[Tensor, int] = {}  # of the channels
+    for x in order:
+        source = next((arg for arg in x.args if arg in axes), None)
+        if isinstance(x.op, Sliding):
+            axes[x] = x.rank - 1
+        elif source is None or isinstance(x.op, p.ExternOp):
+            continue
+        elif isinstance(x.op, p.Permute):
+            axes[x] = x.op.order.index(axes[source])
+        elif not isinstance(x.op, p.Reshape):
+            axes |= {x: axes[source]} if x.rank == source.rank else {}
+        elif x.shape[: (end := axes[source] + 1)] == source.shape[:end]:
+            axes[x] = axes[source]
+        elif x.shape[(start := axes[source] - source.rank) :] == source.shape[start:]:
+            axes[x] = x.rank + start
+    return {x for x, axis in axes.items() if axis == 1}
 
 
 def _standardised(x: Tensor) -> tuple[Tensor, NormFactors] | None:

@@ -83,8 +83,8 @@ SCALARS: dict[str, Scalar] = {
     "sigmoid": Scalar(
         FLOATS,
         lambda xp, x: 1 / (1 + xp.exp(-x)),
-        "1 / (1 + exp(-({0})))",
-        cuda_for_halves="quick_reciprocal(1.f + quick_exp2({0} * -1.44269504f))",
+        "sigmoid({0})",
+        cuda_for_halves="sigmoid_for_halves({0})",
     ),
     "copy": Scalar(_ANY, lambda xp, x: x, "{0}", selects=True),
     "neg": Scalar(

@@ -44,6 +44,9 @@ DEVICE float erf_for_halves(float x) {
     return a < 0.01f ? 1.1283792f * x : far;
 }
 
+template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+DEVICE float sigmoid_for_halves(float x) { return quick_reciprocal(1.f + quick_exp2(x * -1.44269504f)); }
+
 // Computes GELU in its tanh form, to the precision of the tensor-core GEMM that it follows.
 DEVICE float tanh_gelu(float x) {
     // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)).

@@ -44,7 +44,7 @@ class RecurrentLayer(Launchable):
         self._blocks = _MAX_BLOCKS if cache.target.has_clusters and is_large else 1
         self._block_bytes = weight_bytes // self._blocks
         self._rows = 4 if padded * x.dtype.itemsize <= 4096 else 1
-        self._few = cache.target.sm_count // self._blocks  # rows that each get a cluster
+        self._few = max(cache.target.sm_count // self._blocks, 1)  # rows that each get a cluster
         is_plain = x.dtype == FLOAT32 and len(self._phases) == 1 and self._units % 4 == 0
         may_step = is_plain and self._rows * self._block_bytes > _BYTES_PER_STEP // 2
         self._step_rows = _STEP_ROWS[: may_step * (1 + cache.target.allows_tensor_cores(x.dtype))]
