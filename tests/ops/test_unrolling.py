@@ -74,7 +74,7 @@ def test_a_condition_on_the_counter():
     [
         "next = Concat<axis=0>(h, x)  again = Identity(c)",
         """total = ReduceSum<keepdims=0>(h)  big = Greater(total, limit)  again = Identity(c)
-        next = If(big) <then_branch = t () => (float[] a) { a = Neg(h) },
+        next = If(big) <then_branch = t () => (float[] a) { a = CumSum(h, one) },
                         else_branch = e () => (float[] d) { d = Sin(h) }>""",
     ],
     ids=["growing", "branching"],

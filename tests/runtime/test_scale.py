@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from bench.chains import FEEDS, chain
+from cuonnx.frontend import speculation
 from cuonnx.ir import primitives as p
 from tests.support import assert_close, open_session, oracle, specializations, trace_count
 
 
-def test_a_late_segment_gets_only_the_sizes_that_it_uses(tier):
+def test_a_late_segment_gets_only_the_sizes_that_it_uses(tier, monkeypatch):
+    monkeypatch.setattr(speculation, "_MAX_NODES", 0)  # Each If is then a graph break.
     link = """m# = ReduceMax<keepdims=0>(x#) c# = Less(m#, half) x@ = If(c#) <
         then_branch = a () => (float[] t#) { t# = Add(x#, half) },
         else_branch = b () => (float[] e#) { e# = Sub(x#, half) }>"""
