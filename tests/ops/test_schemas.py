@@ -9,7 +9,7 @@ from cuonnx.ops import registry
 
 OPSETS = range(1, onnx.defs.onnx_opset_version() + 1)
 NAMES = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
-SERVICES = {"OutputCount", "Read", "HostCall", "OnHost", "Draw", "Inline"}
+SERVICES = {"OutputCount", "Read", "HostCall", "Select", "OnHost", "Draw", "Inline"}
 HINTS = {"consumed_inputs", "output_sequence"}  # These never reach a function.
 # Opset 1 calls these attributes optional, but gives no meaning to their absence.
 NO_DEFAULT = {"LpPool": {"kernel_shape"}, "Reshape": {"shape"}}
