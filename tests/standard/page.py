@@ -62,7 +62,7 @@ QLinearAveragePool, QLinearConvTranspose and Resize.
 `tests/test_builder_models.py` runs tiny models from onnxruntime-genai 0.18's builder, over a prompt
 and later steps at batch 2: Llama, Phi-3, Qwen3, Qwen3.5, Gemma 2 and 3, LFM2 with and without
 experts, and gpt-oss. It compares their logits with those of onnxruntime's CPU provider, which runs
-a twin of each model that was built for the CPU. What only onnxruntime's CUDA provider runs has not
+each model as the builder writes it for the CPU. What only onnxruntime's CUDA provider runs has not
 been compared with that provider.
 
 | Feature | Runs | Is refused |

@@ -3,7 +3,7 @@
 It needs torch, transformers and onnxruntime-genai, whose release 0.18 wrote the present files.
 
 onnxruntime's CPU provider cannot run most builds for CUDA, and by default it rounds the activations
-of int4 builds to 8 bits. So the expected logits come from a twin of each model: the same checkpoint
+of int4 builds to 8 bits. So the expected logits come from a reference: the same checkpoint
 and quantisation, built for the CPU with float32 activations.
 """
 
@@ -93,7 +93,7 @@ FAMILIES = {
 }
 PAGED = {"use_paged_attention": "true", "paged_block_size": BLOCK}
 # A name is a family, a provider, a precision and perhaps a variant. Its value has the builder's
-# options for the model and its twin, and then those for the model alone.
+# options for the model and its reference, and then those for the model alone.
 BUILDS = {
     "llama-cpu-int4": ({}, {}),
     "llama-cpu-int4-qdq": ({"use_qdq": "true"}, {}),
@@ -125,7 +125,7 @@ BUILDS = {
     "gptoss-cuda-fp16-paged": ({}, PAGED),
     "gptoss64-cuda-int4": ({}, {}),
     "gptoss64-cuda-int4-rows8": ({"moe_quant_type": "int8", "qmoe_block_size": 0}, {}),
-    # The CPU has no MXFP4. Nothing else is quantised here, so a twin in fp32 has the same weights.
+    # The CPU has no MXFP4. Nothing else is quantised here, so fp32 gives the same weights.
     "gptoss-cuda-int4-mxfp4": ({}, {"moe_quant_type": "mxfp4", "op_types_to_quantize": "Conv"}),
 }
 
@@ -198,13 +198,13 @@ def write(name):
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(family, checkpoint := Path(folder))
         model = build(checkpoint, provider, precision, shared | own)
-        twin_precision = precision if "-int" in name and "mxfp4" not in name else "fp32"
-        twin = build(checkpoint, "cpu", twin_precision, shared | {"accuracy_level": 1})
+        cpu_precision = precision if "-int" in name and "mxfp4" not in name else "fp32"
+        reference = build(checkpoint, "cpu", cpu_precision, shared | {"accuracy_level": 1})
     assert_logits_need_every_layer(model)
     onnx.save(model, FOLDER / f"{name}.onnx")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(twin.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(reference.SerializeToString(), options)
     np.save(FOLDER / f"{name}.npy", logits_of(session))
 
 
