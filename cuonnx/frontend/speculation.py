@@ -32,12 +32,19 @@ class Speculation:
         # The tensors that any call may compute, and whether each depends on data.
         self._allowed: dict[Tensor, bool] = {}
 
-    def is_worth_trying(self, condition: Tensor, branches: Sequence[Graph]) -> bool:
-        """True if the branches are short, and the host would have to wait for the condition."""
+    def is_worth_trying(
+        self, condition: Tensor, branches: Sequence[Graph], *, is_reached: bool
+    ) -> bool:
+        """True if the branches are short, and the host would have to wait for the condition.
+
+        Unless the If `is_reached` in every call, its condition must be harmless too.
+        """
         nodes = [node for x in branches for inner in x.with_subgraphs() for node in inner.nodes]
         if len(nodes) > _MAX_NODES or any(node.operator.is_custom for node in nodes):
             return False
         if condition.dtype != BOOL or isinstance(condition.base.op, p.Input):
+            return False
+        if not (is_reached or self._is_affordable([condition])):
             return False
         self._allow(self._new_behind([condition]))
         return self._depends_on_data(condition) and condition.size == 1
@@ -50,15 +57,19 @@ class Speculation:
         if not len(tensors) == 2 * len(if_true) == 2 * len(if_false):
             return None
         pairs = [*zip(tensors, tensors[len(if_true) :], strict=False)]
-        if not all(map(_is_harmless, work := self._new_behind(tensors))):
-            return None
-        touched = dict.fromkeys([*tensors, *work, *(arg for x in work for arg in x.args)])
-        if any(x.size > _MAX_ELEMENTS for x in touched):
+        if not self._is_affordable(tensors):
             return None
         if any(a.dtype != b.dtype or a.shape != b.shape for a, b in pairs):
             return None
-        self._allow(work)
+        self._allow(self._new_behind(tensors))
         return [where(condition.reshaped(()), a, b) for a, b in pairs]
+
+    def _is_affordable(self, tensors: Sequence[Tensor]) -> bool:
+        """True if a call that does not need these tensors may compute them all the same."""
+        if not all(map(_is_harmless, work := self._new_behind(tensors))):
+            return False
+        touched = dict.fromkeys([*tensors, *work, *(arg for x in work for arg in x.args)])
+        return not any(x.size > _MAX_ELEMENTS for x in touched)
 
     def _new_behind(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return toposort(tensors, stop=lambda x: x in self._allowed or self._is_stored(x))

@@ -129,7 +129,8 @@ class Tracer:
     def _select(self, condition: Tensor, *branches: _Subgraph) -> list[Lazy] | None:
         if not self._has_gpu:
             return None
-        if not self._speculation.is_worth_trying(condition, [x.graph for x in branches]):
+        bodies = [x.graph for x in branches]
+        if not self._speculation.is_worth_trying(condition, bodies, is_reached=self._may_break):
             return None
         depth, could_break, self._may_break = len(self._scopes), self._may_break, False
         try:

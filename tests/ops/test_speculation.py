@@ -42,9 +42,15 @@ def assert_like_onnxruntime(session, proto, given):
     assert_close(session.run(None, given)[0], oracle(proto).run(None, given)[0], 1e-5)
 
 
-NESTED = """most = ReduceMax<keepdims=0>(x)  d = Greater(most, least)
-    t = If(d) <then_branch = p () => (float[] u) { u = Exp(x) },
-               else_branch = q () => (float[] v) { v = Identity(x) }>"""
+def nested(most):
+    """An If inside a branch, on the scalar that the nodes in `most` give."""
+    return f"""{most}  d = Greater(most, least)
+        t = If(d) <then_branch = p () => (float[] u) {{ u = Exp(x) }},
+                   else_branch = q () => (float[] v) {{ v = Identity(x) }}>"""
+
+
+NESTED = nested("most = ReduceMax<keepdims=0>(x)")
+DIVIDES = "r = Div(three, k) f = Cast<to=1>(r) most = ReduceMax<keepdims=0>(f)"
 
 
 @pytest.mark.parametrize("nodes", ["m = MatMul(x, w) t = Softmax(m)", "t = Log(x)", NESTED])
@@ -61,6 +67,8 @@ def test_small_branches_take_one_trace_and_no_break(nodes):
     [
         ("", "g = Gather(x, k) t = Add(x, g)", 9, "out of range"),
         ("q = Div(three, k)", "f = Cast<to=1>(q) t = Add(x, f)", 0, "by zero"),
+        ("", nested("g = Gather(x, k) most = ReduceMax<keepdims=0>(g)"), 9, "out of range"),
+        ("", nested(DIVIDES), 0, "by zero"),
         ("", "t = Add(x, odd)", 1, "Add"),
         ("", "t = Reshape(x, k)", 7, "Reshape"),
     ],
