@@ -61,7 +61,7 @@ class _Norm(NamedTuple):
 
 
 def lower(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Also folds in the constant scales and shifts that follow a norm."""
+    """Replaces each norm of an image, and the constant scales and shifts that follow it."""
     order = graph.toposort(outputs)
     uses, images = graph.count_uses(order, outputs), _images(order)
     norms: dict[Tensor, _Norm] = {}  # by the tensors that they replace, which have one reader

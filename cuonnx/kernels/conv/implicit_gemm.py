@@ -27,7 +27,7 @@ _MAX_ALGORITHMS = 3  # of cuBLASLt
 
 
 def mainloop(dtype: DType, target: Target) -> str:
-    """Names the mainloop of conv/implicit_gemm.cu that suits a type and a GPU."""
+    """Names the mainloop of conv/mainloops.cuh that suits a type and a GPU."""
     if not target.allows_tensor_cores(dtype):
         return "SimtMainloop"
     return "WgmmaMainloop" if target.mma == "wgmma" else "MmaMainloop"
