@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from bench.models import CLASSIFIERS, Variant, module
+from bench.models import Variant, module
 
 CUDA = "CUDAExecutionProvider"
 Feeds = dict[str, np.ndarray]
@@ -133,14 +133,16 @@ def fuse_for_onnxruntime(path: Path) -> Path:
 
 
 def onnxruntime_tuned(
-    path: Path, feeds: Feeds, example: np.ndarray, *, fixed_sizes: bool = False, **options
+    path: Path, feeds: Feeds, example: np.ndarray, sizes: dict[str, int], **options
 ) -> TimedCall:
-    """Runs through IOBinding with a CUDA graph. `example` has the result's shape and type."""
+    """Runs through IOBinding with a CUDA graph. `example` has the result's shape and type.
+
+    `sizes` fixes symbolic dimensions by their names.
+    """
     ort = library("onnxruntime")
     settings = ort.SessionOptions()
-    if fixed_sizes:
-        for name, size in zip(("batch", "length"), next(iter(feeds.values())).shape, strict=False):
-            settings.add_free_dimension_override_by_name(name, size)
+    for name, size in sizes.items():
+        settings.add_free_dimension_override_by_name(name, size)
     session = open_session(ort, path, settings, enable_cuda_graph=1, **options)
     binding = session.io_binding()
     values = {name: ort.OrtValue.ortvalue_from_numpy(x, "cuda", 0) for name, x in feeds.items()}
@@ -154,22 +156,28 @@ def onnxruntime_tuned(
 def torch_compiled(variant: Variant, feeds: Feeds) -> TimedCall:
     try:
         import torch
-        import torch._inductor.config
     except ImportError as error:
         raise Missing(str(error)) from None
     if not torch.cuda.is_available():
         raise Missing("torch found no GPU")
+    model = module(variant.model, variant.precision).cuda()
+    return compiled(model, [torch.from_numpy(array).cuda() for array in feeds.values()])
+
+
+def compiled(model, inputs: list) -> TimedCall:
+    """Runs a torch module through torch.compile, with frozen weights and channels-last images."""
+    import torch
+    import torch._inductor.config
+
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("high")
     torch._inductor.config.freezing = True
-    model = module(variant.model, variant.precision).cuda()
-    inputs = [torch.from_numpy(array).cuda() for array in feeds.values()]
-    if variant.model in CLASSIFIERS:
-        model, *inputs = (x.to(memory_format=torch.channels_last) for x in (model, *inputs))
-    compiled = torch.compile(model, mode="reduce-overhead", dynamic=False)
+    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs[0].dim()):
+        model, inputs[0] = (x.to(memory_format=layout) for x in (model, inputs[0]))
+    optimised = torch.compile(model, mode="reduce-overhead", dynamic=False)
 
     def call():
-        result = compiled(*inputs)
+        result = optimised(*inputs)
         torch.cuda.synchronize()
         return result
 

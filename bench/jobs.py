@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import decoders, engines, minilm, speech, vision
-from bench.models import OUTSIDE, Variant, export
+from bench.models import LENGTH, OUTSIDE, Variant, export
 
 BATCHES = (1, 32)
 MAX_ERROR = 1e-2  # relative to onnxruntime on the CPU; fp16 and TF32 give about 1e-3
@@ -87,15 +87,15 @@ def onnxruntime_fixed(variant: Variant, work: Path):
     session = engines.open_session(engines.library("onnxruntime"), path)
     examples = {batch: _expected(variant, batch, work) for batch in BATCHES}
     aids = [{}, {"prefer_nhwc": 1} if variant.is_convolutional else {"fused": True}]
-    if variant.model in OUTSIDE:  # Their exporter leaves arithmetic on sizes to the CPU.
-        aids = [aid | {"fixed_sizes": True} for aid in aids]
     tuned = {batch: [] for batch in BATCHES}
     for aid in aids:
         try:
             file = engines.fuse_for_onnxruntime(path) if aid.pop("fused", False) else path
             for batch, example in examples.items():
                 feeds = variant.feeds(batch)
-                tuned[batch].append(engines.onnxruntime_tuned(file, feeds, example, **aid))
+                # The exporter of these leaves arithmetic on sizes to the CPU.
+                sizes = {"batch": batch, "length": LENGTH} if variant.model in OUTSIDE else {}
+                tuned[batch].append(engines.onnxruntime_tuned(file, feeds, example, sizes, **aid))
         except Exception as error:
             print(f"{variant} is timed with one aid fewer: {error!r:.200}")
     yield
@@ -153,7 +153,7 @@ def stream(engine: str, name: str, folder: Path, options: dict):
     for n, feeds in enumerate(calls):
         (result,) = _timed(times, session.run, None, feeds)
         if n in expected:
-            errors.append(_error(result, expected[n]))
+            errors.append(relative_error(result, expected[n]))
     return _stream_figures(times) | _verdict(np.max(errors), session)
 
 
@@ -172,7 +172,8 @@ def listening(engine: str, name: str, folder: Path, options: dict):
         results.append((chance, state))
     expected = [reference.run(None, feeds) for feeds in calls[::10]]
     errors = [
-        _error(*(np.array([y[n] for y in ys]) for ys in (results[::10], expected))) for n in (0, 1)
+        relative_error(*(np.array([y[n] for y in ys]) for ys in (results[::10], expected)))
+        for n in (0, 1)
     ]
     return _stream_figures(times) | _verdict(np.max(errors), session)
 
@@ -187,7 +188,9 @@ def speaking(engine: str, name: str, folder: Path, options: dict):
     session = engines.open_session(imported, path, **options)
     times = []
     results = [_timed(times, session.run, None, feeds)[0] for feeds in calls]
-    errors = [_error(*map(speech.spectrum, pair)) for pair in zip(results, expected, strict=True)]
+    errors = [
+        relative_error(*map(speech.spectrum, pair)) for pair in zip(results, expected, strict=True)
+    ]
     return _stream_figures(times) | _verdict(np.median(errors), session)
 
 
@@ -216,7 +219,7 @@ def decoding(engine: str, name: str, folder: Path):
         )
     (expected,) = reference.run(["logits"], feeds([*prompt, *tokens[:-1]], 0))
     first, second, third = np.reshape(times, (3, -1))
-    error = _error(np.array(logits), expected[0, -decoders.STEPS :])
+    error = relative_error(np.array(logits), expected[0, -decoders.STEPS :])
     figures = {"first call s": first[0], "rest s": first[1:].sum(), "opening s": opening}
     figures |= {"second ms": 1e3 * second.mean(), "third ms": 1e3 * third.mean()}
     return figures | _verdict(error, session)
@@ -247,7 +250,9 @@ def published(name: str, folder: Path):
     results = {tier: s.run(None, feeds)[0] for tier, s in engines.tiers(path, use_tf32=0).items()}
     yield
     same = all(np.array_equal(classes(y), classes(expected)) for y in results.values())
-    return {tier: _error(y, expected) for tier, y in results.items()} | {"same classes": same}
+    return {tier: relative_error(y, expected) for tier, y in results.items()} | {
+        "same classes": same
+    }
 
 
 def on_cpu(engine: str, folder: Path):
@@ -296,7 +301,7 @@ def measure(call: engines.TimedCall, variant: Variant, batch: int, work: Path) -
     run, to_numpy = call
     for _ in range(3):
         run()
-    error = _error(to_numpy(run()), _expected(variant, batch, work))
+    error = relative_error(to_numpy(run()), _expected(variant, batch, work))
     return {"ms": median_ms(run), "error": error} if error < MAX_ERROR else {"wrong": error}
 
 
@@ -313,7 +318,7 @@ def _expected(variant: Variant, batch: int, work: Path) -> np.ndarray:
     return np.load(work / f"{variant}-{batch}.npy")
 
 
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     expected = expected.astype("f8")
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 

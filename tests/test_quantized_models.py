@@ -97,7 +97,7 @@ def test_a_dynamically_quantised_transformer_agrees(tier, tmp_path):
     for size in [(1, 5), (2, 9)]:
         assert distance(session, path, transformer_feeds(*size)) < 5e-3
     assert trace_count(session) == 1
-    assert tier != "compiled" or "Int8Gemm" in launches(session)
+    assert tier != "compiled" or "TiledConv" in launches(session)
 
 
 @pytest.mark.parametrize("tier", ["numpy", "compiled"])

@@ -251,5 +251,6 @@ def _precision(graph: Graph, options: Mapping[str, str]) -> Precision | None:
     if exempt := json.loads(options.get("keep_fp32", "[]")):
         nodes = {node.label.name for inner in graph.with_subgraphs() for node in inner.nodes}
         check_names("node", exempt, nodes)
-    dtype = providers.HALF_TYPES.get(options.get("precision", ""))
-    return None if dtype is None else Precision(dtype, frozenset(exempt))
+    is_float8 = (name := options.get("precision", "")) == "fp8"
+    dtype = providers.HALF_TYPES.get("fp16" if is_float8 else name)
+    return None if dtype is None else Precision(dtype, frozenset(exempt), is_float8)

@@ -42,7 +42,9 @@ def _device(state: SessionState) -> str:
         parts = [f"GPU {state.providers[CUDA]['device_id']}", backend.properties.name]
         parts += ["TF32"] * backend.target.tf32
     if (precision := options.get("precision", "fp32")) != "fp32":
-        parts.append(f"float32 runs as {precision}")
+        parts.append(f"float32 runs as {'fp16' if precision == 'fp8' else precision}")
+    if precision == "fp8" and (not backend or backend.target.has_fp8):
+        parts.append("large GEMMs run as fp8")
     return ", ".join(parts)
 
 

@@ -61,7 +61,9 @@ class Rows:
         """
         model = self._model
         job = self._job._replace(options={**self._job.options, "precision": precision})
-        precision = precision if model.precision == "fp32" else model.precision
+        precision = (
+            precision if model.precision == "fp32" or precision == "fp8" else model.precision
+        )
         if not (ours := self._timed(Row(OURS, precision, job))).finished:
             return [ours]
         rows = [ours, self._tuned(ours, BOUND)]
@@ -72,7 +74,7 @@ class Rows:
         if not (theirs := self._timed(Row(THEIRS, model.precision, job))).finished:
             return [*rows, theirs]
         reference = theirs.finished.result
-        if (precision, model.precision) == ("fp16", "fp32"):
+        if precision in ("fp16", "fp8") and model.precision == "fp32":
             if (half := self._in_fp16(job).against(reference, tolerance)).agrees:
                 theirs = half
             else:

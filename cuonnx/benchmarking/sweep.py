@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cuonnx.api.ort.providers import CPU, Providers, choose, parse
+from cuonnx.api.ort.providers import CPU, PRECISIONS, Providers, choose, parse
 from cuonnx.api.session import InferenceSession
 from cuonnx.benchmarking.cases import cases
 from cuonnx.benchmarking.model import Model
@@ -21,8 +21,6 @@ from cuonnx.errors import Error, InvalidArgument
 from cuonnx.insight.compare import Record
 from cuonnx.precision.find import tolerance_for
 from cuonnx.views.progress import progress
-
-PRECISIONS = ("fp32", "fp16", "bf16")
 
 
 def benchmark(

@@ -76,6 +76,7 @@ class KernelBuilder:
         self._known = known
         self.buffers: list[Tensor] = list(writes)
         self.variables: dict[str, str] = {}  # the C for each symbol that is not a size
+        self.headers: list[str] = []  # that its kernels need besides their own
         self._storage = storage
         self._writes = writes
         self._sizes: set[str] = set()
@@ -128,7 +129,8 @@ class KernelBuilder:
         sizes = [f"const Index {size} = sizes[{size[1:]}];" for size in sorted(self._sizes)]
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}('
         lines = [head, *indented([", ".join(parameters)]), *block(")", [*sizes, *body])]
-        return Code(name, "\n".join([f'#include "{header}"', "", *lines, ""]), shared_bytes)
+        includes = (f'#include "{each}"' for each in (header, *self.headers))
+        return Code(name, "\n".join([*includes, "", *lines, ""]), shared_bytes)
 
     def _render_atom(self, atom: Atom) -> str:
         if not isinstance(atom, Symbol):

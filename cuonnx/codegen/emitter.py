@@ -15,7 +15,14 @@ from cuonnx.ir.dtypes import BOOL, FLOATS, HALVES, INTEGERS, DType, computed
 from cuonnx.ir.scalar.table import SCALARS
 from cuonnx.ir.symbolic import expr
 from cuonnx.ir.symbolic.expr import Dim, gcd_of_coefficients, nonnegative, variable
-from cuonnx.ir.symbolic.indexing import Index, broadcast_index, flatten, source_index, substituted
+from cuonnx.ir.symbolic.indexing import (
+    Index,
+    base_index,
+    broadcast_index,
+    flatten,
+    source_index,
+    substituted,
+)
 from cuonnx.ir.tensor import Tensor, put
 
 
@@ -90,6 +97,12 @@ class ExprEmitter:
         if x in self._fusion.members and x in self._fusion.rounded:
             return value._replace(text=_rounded(value.text, x.dtype))
         return value
+
+    def operand(self, x: Tensor, index: Index) -> Value:
+        """Emits an element of an ExternOp's operand, which is rounded to its type."""
+        value = self.value(x.base, base_index(x, index))
+        is_rounded = self._is_rounded(x.base)
+        return value if is_rounded else value._replace(text=_rounded(value.text, x.dtype))
 
     def _unrounded(self, x: Tensor, index: Index) -> Value:
         if given := self.given.get(x):

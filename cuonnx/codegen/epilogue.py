@@ -2,7 +2,7 @@
 
 It is a C++ lambda that is applied in three steps: `epilogue(vector)(row)(acc)`. The first two load
 what they can, and the last one stores. `vector` counts vectors of adjacent columns, or channels.
-If the Fusion reads several parts of a GEMM, `acc` has one lane for each of them instead.
+If the Fusion reads several parts of a GEMM, `acc` has a vector of each, one after another.
 """
 
 from __future__ import annotations
@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 from cuonnx.codegen.builder import C_TYPES, KernelBuilder, indented, literal
 from cuonnx.codegen.emitter import ExprEmitter, Level, Value
-from cuonnx.compiler.lowered_ops import Linear, WeightOnlyGemm
+from cuonnx.compiler.lowered_ops import ConvOperands, Depthwise, Linear, TiledConv
 from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.ir.dtypes import computed
-from cuonnx.ir.symbolic.expr import product, variable
+from cuonnx.ir.symbolic.expr import Dim, product, variable
 from cuonnx.ir.symbolic.indexing import split_among, unflatten
 
 
 class Epilogue(NamedTuple):
     lines: Sequence[str]
-    checks: Sequence[str]
+    checks: list[str]
 
 
 def generate_epilogue(fusion: Fusion, builder: KernelBuilder, lanes: int) -> Epilogue:
@@ -30,20 +30,26 @@ def generate_epilogue(fusion: Fusion, builder: KernelBuilder, lanes: int) -> Epi
     emitter = ExprEmitter(fusion, builder, lanes, loops=("vector", "row"))
     kind, columns = C_TYPES[computed(x.dtype)], x.shape[-1] // fusion.parts
     column = variable("vector", columns // lanes) * lanes + emitter.lane
-    acc = f"acc.lanes[{builder.index(emitter.lane)}]"
-    own, bias = x.op if isinstance(x.op, Linear) else Linear(), literal(-0.0, x.dtype)
-    biases = () if isinstance(x.op, WeightOnlyGemm) else x.args[2:]
-    for y in biases:
-        bias = emitter.value(y.base, unflatten(column, y.base.shape)).text
-    if isinstance(x.op, Linear) or biases:
-        alpha, gelu = literal(own.alpha, x.dtype), str(own.gelu).lower()
-        acc = f"gemm_epilogue<{kind}>({acc}, {alpha}, {bias}, {gelu})"
-    if fusion.parts == 1:
-        emitter.statements[Level.LANE].append(f"const {kind} result = {acc};")
-        emitter.given[x] = Value("result", Level.LANE)
-    else:
-        part = "acc.lanes[{}]".format
-        emitter.given[x] = lambda at: Value(part(builder.index(at[1] // columns)), Level.LANE)
+    own = x.op if isinstance(x.op, Linear) else Linear()
+    bias = ConvOperands.of(x).bias if isinstance(x.op, Linear | TiledConv | Depthwise) else None
+    for part in range(fusion.parts):
+        acc = f"acc.lanes[{builder.index(part * lanes + emitter.lane)}]"
+        if isinstance(x.op, Linear) or bias:
+            shift = literal(-0.0, x.dtype)
+            if bias:
+                at = unflatten(part * columns + column, bias.base.shape)
+                shift = emitter.value(bias.base, at).text
+            alpha, gelu = literal(own.alpha, x.dtype), str(own.gelu).lower()
+            acc = f"gemm_epilogue<{kind}>({acc}, {alpha}, {shift}, {gelu})"
+        emitter.statements[Level.LANE].append(f"const {kind} result{part} = {acc};")
+
+    def result(at: Sequence[Dim]) -> Value:
+        part = builder.index(at[1] // columns) if fusion.parts > 1 else "0"
+        return Value(
+            f"result{part}" if part.isdigit() else f"({part} ? result1 : result0)", Level.LANE
+        )
+
+    emitter.given[x] = result
     position = variable("row", product(x.shape[:-1])) * columns + column
     packs, stores = emitter.stores(fusion.stores, split_among(fusion.axes, position))
     for_vector, for_row, for_lane = emitter.end_pass()

@@ -14,7 +14,10 @@ from cuonnx.compiler.passes import (
     matmuls,
     operands,
     packing,
+    prologues,
+    quantized,
     reductions,
+    upsampling,
     views,
 )
 from cuonnx.compiler.schedule.plan import Plan, make_plan
@@ -31,6 +34,7 @@ def compile_plan(
 
     `is_resident` is true of a constant that an earlier Plan has stored.
     """
+    outputs = quantized.round_quickly(rewrite(outputs, lambda x, _: quantized.lower(x, target)))
     outputs = rewrite(outputs, lambda x, _: packing.keep_packed(x, target) or views.shorten(x))
     outputs = rewrite(outputs, lambda x, uses: attention.fuse(x, uses, target))
     outputs = attention_spans.add_spans(outputs, target)
@@ -38,8 +42,10 @@ def compile_plan(
     outputs = matmuls.merge_siblings(outputs, is_resident)
     outputs = rewrite(outputs, lambda x, uses: matmuls.lower_integers(x, target))
     outputs = layout.keep_channels_last(group_norms.lower(outputs))
-    outputs = joins.place_pieces(rewrite(outputs, convolutions.fold))
+    outputs = rewrite(outputs, convolutions.fold)
+    outputs = joins.place_pieces(rewrite(outputs, lambda x, _: upsampling.convolve_first(x)))
     outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x) or reductions.divide_once(x))
+    outputs = rewrite(outputs, prologues.inline)
     outputs = rewrite(outputs, lambda x, uses: reductions.split(x) or operands.lay_out(x))
     outputs = [operands.contiguous(x) for x in outputs]
     return make_plan(freeze(outputs, {}))

@@ -1,4 +1,4 @@
-"""The ExternOps that only the compiler creates, by lowering or by fusing other operations."""
+"""The primitives that only the compiler creates, by lowering or by fusing other operations."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cuonnx.ir.dtypes import INTEGERS
 from cuonnx.ir.extern.conv_pool import Sliding
-from cuonnx.ir.primitives import ExternOp
+from cuonnx.ir.primitives import ExternOp, Pointwise
 from cuonnx.ir.symbolic.expr import Dim
 from cuonnx.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Inlined(Pointwise):
+    """A copy that marks an operand which is not stored: its ExternOp computes it in a prologue."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,8 @@ class TiledConv(Sliding):
     """An implicit-GEMM convolution, with one row of weights for each output channel.
 
     In a row, the channels of each tap are padded to a multiple of 16 bytes. More zeros may follow.
-    The third operand is an optional bias. With no windows, the first operand is a matrix.
+    With no windows, the first operand is a matrix. Operands of one byte are integers if the result
+    is, and otherwise the codes of float8_e4m3fn. See `ConvOperands` for the rest.
     """
 
     groups: int
@@ -64,8 +71,26 @@ class TiledConv(Sliding):
 class Depthwise(Sliding):
     """A convolution whose groups each fit in one vector load, with as many outputs as inputs.
 
-    The weights are [*taps, input of the group, channel]. The third operand is an optional bias.
+    The weights are [*taps, input of the group, channel].
     """
+
+
+class ConvOperands(NamedTuple):
+    """The operands of a convolution, or of a Linear, by their roles."""
+
+    image: Tensor
+    weights: Tensor
+    bias: Tensor | None  # only for floats
+    padding: Tensor | None  # only for integers: 16 bytes that stand for what lies outside the image
+    computed: Tensor | None  # an Inlined function of the image, which takes its place
+
+    @staticmethod
+    def of(x: Tensor) -> ConvOperands:
+        image, weights, *rest = x.args
+        computed = rest.pop() if rest and isinstance(rest[-1].op, Inlined) else None
+        third = rest[0] if rest else None
+        bias, padding = (None, third) if x.dtype in INTEGERS else (third, None)
+        return ConvOperands(image, weights, bias, padding, computed)
 
 
 @dataclass(frozen=True)

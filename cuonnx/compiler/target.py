@@ -20,11 +20,13 @@ class Target:
     has_ampere_mma: bool = False  # Without its shapes, each `mma` takes several of Turing's.
     has_bf16: bool = False
     has_cp_async: bool = False
+    has_fp8: bool = False  # on the tensor cores
     has_nan_max: bool = False  # `max.NaN` and `min.NaN`
     has_clusters: bool = False
     has_pdl: bool = False  # programmatic dependent launch
     has_tf32_rn: bool = False  # `cvt.rn.tf32`
     has_tma: bool = False
+    has_vector_atomics: bool = False
     sm_count: int = 1
     tf32: bool = False  # True if float32 may use the tensor cores
 
@@ -39,7 +41,9 @@ class Target:
         return dtype in HALVES or (dtype == FLOAT32 and self.tf32)
 
     def allows_tensor_cores(self, dtype: DType) -> bool:
-        """True if our own kernels can multiply this float type on the tensor cores."""
+        """True if our own kernels can multiply this float type, or bytes, on the tensor cores."""
+        if dtype.itemsize == 1:
+            return self.mma != "none"
         if self.mma == "turing":
             return dtype == FLOAT16
         return self.has_ampere_mma and self.is_low_precision(dtype)
@@ -71,13 +75,16 @@ class Target:
 _AMPERE = Target(
     80, 163 << 10, "ampere", has_ampere_mma=True, has_bf16=True, has_cp_async=True, has_nan_max=True
 )
-_LATER = replace(_AMPERE, has_clusters=True, has_pdl=True, has_tf32_rn=True, has_tma=True)
+_ADA = replace(_AMPERE, sm=89, max_shared_bytes=99 << 10, has_fp8=True)
+_LATER = replace(
+    _ADA, has_clusters=True, has_pdl=True, has_tf32_rn=True, has_tma=True, has_vector_atomics=True
+)
 _KNOWN = (
     Target(70, 96 << 10),
     Target(75, 64 << 10, "turing"),
     _AMPERE,
     replace(_AMPERE, sm=86, max_shared_bytes=99 << 10),
-    replace(_AMPERE, sm=89, max_shared_bytes=99 << 10),
+    _ADA,
     replace(_LATER, sm=90, max_shared_bytes=227 << 10, mma="wgmma"),
     replace(_LATER, sm=100, max_shared_bytes=227 << 10, mma="tcgen05"),
     replace(_LATER, sm=120, max_shared_bytes=99 << 10),

@@ -68,6 +68,7 @@ class CudaBackend:
         self._given_stream = capture.external_stream(stream) if stream else None
         self.stream: int = self._own_stream.ptr
         self._matmuls: dict[GemmProblem, cublaslt.Matmul] = {}
+        self._scratch: dict[int, Memory] = {}
         self._compiled: dict[str, bytes] = {}  # the cubins from the background, until they load
 
     @functools.cached_property
@@ -115,11 +116,20 @@ class CudaBackend:
         with translate_errors:
             return self._budget.take(size, lambda size: Owned(cupy.cuda.Memory(size)))
 
+    def scratch(self, size: int) -> int:
+        if size not in self._scratch:
+            memory = self.allocate(size)
+            runtime.memsetAsync(memory.ptr, 0, size, self.stream)
+            self.synchronize()  # A later call may follow another stream.
+            self._scratch[size] = memory
+        return self._scratch[size].ptr
+
     def shrink(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
 
     def reset(self) -> None:
         self._matmuls.clear()
+        self._scratch.clear()
         for name in ("_cudnn", "_library", "_workspace"):
             vars(self).pop(name, None)
 
@@ -339,7 +349,8 @@ def _attributes(cluster: int) -> list[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _tensor_map(descriptor: TmaDescriptor) -> bytes:
-    kind = {FLOAT16: "FLOAT16", BFLOAT16: "BFLOAT16", FLOAT32: "TFLOAT32"}[descriptor.dtype]
+    floats = {FLOAT16: "FLOAT16", BFLOAT16: "BFLOAT16", FLOAT32: "TFLOAT32"}
+    kind = "UINT8" if descriptor.dtype.itemsize == 1 else floats[descriptor.dtype]
     size, long, short = descriptor.dtype.itemsize, driver.cuuint64_t, driver.cuuint32_t
     counts, steps, heights = zip(*descriptor.axes, strict=True)
     answer = driver.cuTensorMapEncodeTiled(

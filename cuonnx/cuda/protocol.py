@@ -97,6 +97,9 @@ class Backend(Protocol):
 
     def allocate(self, size: int) -> Memory: ...
 
+    def scratch(self, size: int) -> int:
+        """Gives the address of memory that begins as zeros, and is the same for equal sizes."""
+
     def shrink(self) -> None:
         """Gives back the memory of arrays that are gone."""
 

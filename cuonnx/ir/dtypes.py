@@ -15,6 +15,7 @@ UINT8: DType = np.dtype(np.uint8)
 UINT64: DType = np.dtype(np.uint64)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+FLOAT8: DType = np.dtype(ml_dtypes.float8_e4m3fn)  # the one that tensor cores take
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)

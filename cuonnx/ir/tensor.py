@@ -76,6 +76,12 @@ class Tensor:
             yield x
             x = x.args[0]
 
+    def with_base(self, base: Tensor) -> Tensor:
+        """Returns the same views of another tensor, which has the shape of this one's base."""
+        for view in reversed([*self.views()]):
+            base = Tensor(view.op, [base], view.shape, base.dtype)
+        return base
+
     def axis(self, axis: int) -> int:
         return normal_axis(axis, self.rank)
 

@@ -43,6 +43,7 @@ def launchables(plan: Plan, cache: KernelCache) -> dict[Tensor, Launchable]:
 
     def implement(step: PlanStep) -> Launchable:
         fusion = step if isinstance(step, Fusion) else Fusion(step.root, step.position)
+        fusion.prologue = step.prologue
         for sibling in () if isinstance(step, Fusion) else step.siblings:
             fusion.stores[sibling] = fusion.stores[step.root]
         if extern := extern_of(step):

@@ -5,16 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir.dtypes import FLOAT32, INT32
-from cuonnx.ir.extern.quantized import BYTES, ChannelsLastHint, integer_matmul
-from cuonnx.ir.functions import channels_first, channels_last, convolve, unfold
-from cuonnx.ir.symbolic.expr import product
-from cuonnx.ir.tensor import Tensor, as_tensor, make, put
+from cuonnx.ir.dtypes import FLOAT32
+from cuonnx.ir.extern.conv_pool import IntegerConv
+from cuonnx.ir.extern.quantized import BYTES, integer_convolve, integer_matmul
+from cuonnx.ir.functions import channels_first, channels_last
+from cuonnx.ir.tensor import Tensor, put
 from cuonnx.ops.quantization import spread, to_integers
 from cuonnx.ops.registry import Ints, op
-from cuonnx.ops.windows import Placement, place, unplaced
-
-_EXACT_TAPS = 2**24 // 255**2  # float32 accumulates this many products of bytes exactly
+from cuonnx.ops.windows import place, unplaced
 
 
 @op(since=10)
@@ -63,15 +61,9 @@ def ConvInteger(
     windows = unplaced([*map(int, w.shape[2:])], strides, dilations, x.rank - 2)
     placement = place(x.shape[2:], windows, auto_pad, pads)
     x, w = channels_last(x.reshaped(put(x.shape, 1, w.shape[1] * group))), channels_last(w)
-    x_zero = x_zero.reshape(()) if x_zero else as_tensor(0, x.dtype)
-    w_zero = spread(w_zero, w, 0) if w_zero else as_tensor(0, w.dtype)
-    if group > 1 and w.shape[-1] == 1 and product(w.shape[1:-1]) <= _EXACT_TAPS:
-        # As a GEMM, a depthwise convolution would give the tensor cores little but padding.
-        x, w = x.cast(FLOAT32) - x_zero.cast(FLOAT32), w.cast(FLOAT32) - w_zero.cast(FLOAT32)
-        y = convolve(x, w, placement.windows, placement.outputs, group)
-        return channels_first(y.cast(INT32))
-    acc = _im2col_gemm(x, w, x_zero, w_zero, placement, group)
-    return channels_first(make(ChannelsLastHint("copy"), [acc], acc.shape, INT32))
+    x_zero, w_zero = x_zero and x_zero.reshape(()), w_zero and spread(w_zero, w, 0)
+    kind, shape = IntegerConv(tuple(placement.windows), group), (*placement.outputs, w.shape[0])
+    return channels_first(integer_convolve(x, w, x_zero, w_zero, kind, (x.shape[0], *shape)))
 
 
 @op(since=10)
@@ -107,22 +99,3 @@ def _by_rows(values: Tensor) -> Tensor:
     if values.rank != 1:
         return values
     return values.reshaped(()) if values.size == 1 else values.unsqueeze(1)
-
-
-def _im2col_gemm(
-    x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, placement: Placement, groups: int
-) -> Tensor:
-    """Computes a channels-last convolution as a GEMM, with one row for each window position."""
-    windows, outputs, _ = placement
-    batch, channels, inner = x.shape[0], w.shape[0], product(w.shape[1:])
-    x = x.reshaped((*x.shape[:-1], groups, w.shape[-1]))
-    for axis, (window, count) in reversed(list(enumerate(zip(windows, outputs, strict=True), 1))):
-        x = unfold(x, axis, window, count, x_zero)
-    places, taps = range(1, x.rank - 2, 2), range(2, x.rank - 2, 2)
-    each = (groups,) if groups > 1 else ()
-    rows = x.permute([x.rank - 2, 0, *places, *taps, x.rank - 1])
-    rows = rows.reshaped((*each, batch * product(outputs), inner))
-    columns = w.reshaped((*each, channels // groups, inner)).transposed
-    w_zero = w_zero.reshaped((*each, 1, channels // groups)) if w_zero.rank else w_zero
-    acc = integer_matmul(rows, columns, x_zero, w_zero)
-    return (acc.permute([1, 0, 2]) if each else acc).reshaped((batch, *outputs, channels))

@@ -6,8 +6,9 @@ half-way between two pixels falls on the same side in both engines.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, limits
 from cuonnx.ir.functions import clamp, floor, iota, maximum, minimum, take, where
 from cuonnx.ir.symbolic.expr import Dim
+from cuonnx.ir.symbolic.guards import identical, size_hint
 from cuonnx.ir.tensor import Tensor, apply, as_tensor, constant, from_sizes, normal_axes
 from cuonnx.ops.interpolation import cubic_weight, linear_weight
 from cuonnx.ops.registry import Dims, Ints, Read, one_of, op
@@ -38,6 +40,13 @@ _TRANSFORMS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
     "tf_half_pixel_for_nn": lambda i, scale, old, new: (i + 0.5) / scale,
     "align_corners": lambda i, scale, old, new: i * (old - 1) / maximum(new - 1, 1),
 }
+# With a whole factor, these settings repeat each pixel that many times.
+_REPEATING = {("nearest", name, "floor") for name in ("asymmetric", "tf_half_pixel_for_nn")} | {
+    ("nearest", name, f"round_prefer_{side}")
+    for name in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+    for side in ("floor", "ceil")
+}
+_MAX_FACTOR = 16
 _CROP = "tf_crop_and_resize"
 _MAX_UNROLLED = 4  # More taps than this are summed by a reduction.
 
@@ -73,8 +82,13 @@ def Resize(
     exact = x.dtype in FLOATS or mode == "nearest"
     y = x if exact else x.cast(FLOAT64)
     real = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    outside = []
+    outside, factors = [], {}
+    is_stretched = bool(sizes) and keep_aspect_ratio_policy == "stretch"
     for n, (axis, size, (length, scale)) in enumerate(zip(axes, old, changes, strict=True)):
+        if (mode, transform, nearest_mode) in _REPEATING and scale:
+            factors[axis] = _factor(size, length, None if is_stretched else scale)
+        if factors.get(axis):
+            continue
         if transform == _CROP:
             at = _cropped(roi, n, len(axes), size, length).cast(real)
             outside.append(_along((at < 0) | (at > size - 1), axis, x.rank))
@@ -97,6 +111,7 @@ def Resize(
         if exclude_outside or antialias:
             weights /= weights.sum(1)
         y = _blend(y, axis, _index(positions, size), weights.cast(y.dtype, rounds=False))
+    y = _repeated(y, factors)
     for mask in outside:
         y = where(mask, extrapolation_value, y)
     return y if exact else clamp(apply("rint", y), *limits(x.dtype)).cast(x.dtype)
@@ -157,6 +172,22 @@ def _scaled(old: Dims, scales: Sequence[float]) -> Dims | None:
     if any(denominator > 64 for _, denominator in ratios):
         return None
     return [size * n // d for size, (n, d) in zip(old, ratios, strict=True)]
+
+
+def _factor(old: Dim, new: Dim, scale: Tensor | None) -> int:
+    """Returns the whole number by which an axis is known to grow, or else 0."""
+    factor = size_hint(new) // max(size_hint(old), 1)
+    is_exact = identical([new], [old * factor]) and (scale is None or scale.scalar == factor)
+    return factor if is_exact and factor <= _MAX_FACTOR else 0
+
+
+def _repeated(x: Tensor, factors: Mapping[int, int]) -> Tensor:
+    """Repeats each element along some axes. As a view, a convolution can see through that."""
+    if not any(factors.values()):
+        return x
+    pairs = [(size, factors.get(axis) or 1) for axis, size in enumerate(x.shape)]
+    spread = x.reshaped(tuple(n for size, _ in pairs for n in (size, 1)))
+    return spread.broadcast(chain(*pairs)).reshaped(tuple(size * n for size, n in pairs))
 
 
 def _cropped(roi: Tensor | None, n: int, count: int, size: Dim, length: Dim) -> Tensor:

@@ -8,6 +8,7 @@ from cuonnx.ir.extern.arranging import flat_positions, scatter
 from cuonnx.ir.extern.state import is_state, write_rows
 from cuonnx.ir.functions import clamp, gather, iota, where
 from cuonnx.ir.symbolic.expr import product
+from cuonnx.ir.symbolic.guards import is_one
 from cuonnx.ir.tensor import Tensor, apply, full, put
 from cuonnx.ops.registry import one_of, op
 from cuonnx.ops.shapes import unstack
@@ -22,9 +23,17 @@ def ScatterElements(
 ) -> Tensor:
     if indices.rank != x.rank or indices.shape != updates.shape:
         raise InvalidArgument("the indices need the rank of the data and the shape of the updates")
-    coordinates = [iota(size, n, x.rank) for n, size in enumerate(indices.shape)]
-    coordinates[x.axis(axis)] = indices
-    return _write(x, x.rank, flat_positions(x.shape, coordinates), updates, reduction)
+    # Where one index serves whole rows, as a graph network's does, those are scattered together.
+    own, axis, depth = indices.compact(indices.shape).shape, x.axis(axis), x.rank
+    while (
+        depth > axis + 1
+        and is_one(own[depth - 1])
+        and indices.shape[depth - 1] == x.shape[depth - 1]
+    ):
+        depth -= 1
+    coordinates = [iota(size, n, depth) for n, size in enumerate(indices.shape[:depth])]
+    coordinates[axis] = indices.compact(own).reshaped(own[:depth]).broadcast(indices.shape[:depth])
+    return _write(x, depth, flat_positions(x.shape[:depth], coordinates), updates, reduction)
 
 
 @op(since=11)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cuonnx.ir import primitives as p
+from cuonnx.ir.dequantized import dequantized
 from cuonnx.ir.dtypes import FLOAT32, HALVES, INT32, UINT8
 from cuonnx.ir.extern.quantized import (
     BlockMatMul,
@@ -17,7 +18,7 @@ from cuonnx.ir.extern.quantized import (
 from cuonnx.ir.functions import matmul, take
 from cuonnx.ir.graph import rebuild
 from cuonnx.ir.symbolic import expr
-from cuonnx.ir.symbolic.indexing import base_index, flatten
+from cuonnx.ir.symbolic.indexing import repeats
 from cuonnx.ir.tensor import Tensor, apply, full, make
 from cuonnx.ops.quantization import spread
 
@@ -69,7 +70,9 @@ class BlockWeights(NamedTuple):
 def weight_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Returns `a @ b`, without expanding a `b` that DequantizeLinear gave if `a` has few rows."""
     is_suited = b.rank == 2 and b.is_constant and a.dtype == b.dtype and a.rank > 0
-    if is_suited and (weights := _block_weights(b)) and a.shape[-1] == b.shape[0]:
+    weights = _block_weights(b) if is_suited else None
+    # If `a` is dequantised too, the compiler multiplies the integers.
+    if weights and not (dequantized(a) and dequantized(b)) and a.shape[-1] == b.shape[0]:
         return weights.times(a)
     return matmul(a, b)
 
@@ -97,7 +100,7 @@ def _block_weights(b: Tensor) -> BlockWeights | None:
 
     shared = [*map(by_column, (scales, *zeros))]
     sizes = (k, *(1 << n for n in reversed(range(k.bit_length()))))
-    block = next(n for n in sizes if k % n == 0 and all(_is_shared(x, n) for x in shared))
+    block = next(n for n in sizes if k % n == 0 and all(repeats(x, 1, n) for x in shared))
     if block < _MIN_BLOCK or k * form.bits % 128:
         return None
     scales, *zeros = (x.slice(1, 0, k // block, block) for x in shared)
@@ -112,11 +115,3 @@ def _uncast(x: Tensor) -> Tensor:
     """Returns `x` before a cast, whose result may have been broadcast."""
     y = x.args[0] if isinstance(x.op, p.Broadcast) else x
     return y.args[0].broadcast(x.shape) if isinstance(y.op, p.Cast) else x
-
-
-def _is_shared(x: Tensor, block: int) -> bool:
-    """True if the view `x` repeats one element throughout each block along its rows."""
-    n, k = x.shape
-    within = expr.variable("within", block)
-    index = expr.variable("row", n), expr.variable("block", k // block) * block + within
-    return "within" not in expr.symbols(flatten(base_index(x, index), x.base.shape))

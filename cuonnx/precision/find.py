@@ -20,7 +20,8 @@ from cuonnx.precision.trials import Trials
 from cuonnx.views.progress import progress
 
 MAX_RUNS = 200
-_BF16_TOLERANCE = 8 * TOLERANCE  # bfloat16 has three bits fewer than float16 and TF32.
+# bfloat16 has three bits fewer than float16 and TF32. float8 has fewer still, but only in GEMMs.
+_TOLERANCES = {"bf16": 8 * TOLERANCE, "fp8": 16 * TOLERANCE}
 
 
 def find_precision(
@@ -59,7 +60,7 @@ def find_precision(
 def tolerance_for(precision: str, given: float | None) -> float:
     """Validates a tolerance, or returns the default for the precision."""
     if given is None:
-        return _BF16_TOLERANCE if precision == "bf16" else TOLERANCE
+        return _TOLERANCES.get(precision, TOLERANCE)
     if not (isinstance(given, int | float) and given >= 0):
         raise InvalidArgument(f"the tolerance must be a number from 0 up, not {given!r}")
     return given

@@ -30,7 +30,7 @@ def model_arguments() -> ArgumentParser:
     ):
         meaning += "; repeatable"
         shared.add_argument(*flags, action="append", default=[], metavar=form, help=meaning)
-    shared.add_argument("--precision", choices=["fp32", "fp16", "bf16"], default="fp32")
+    shared.add_argument("--precision", choices=providers.PRECISIONS, default="fp32")
     shared.add_argument("--cpu", action="store_true", help="use NumPy even if there is a GPU")
     return shared
 

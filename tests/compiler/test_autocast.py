@@ -143,7 +143,7 @@ def test_the_options_survive_a_pickle_and_a_round_trip(gpu):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "half"}, "'fp32', 'fp16' or 'bf16'"),
+        ({"precision": "half"}, "'fp32', 'fp16', 'bf16', 'fp8'"),
         ({"keep_fp32": "first"}, "must be a list"),
         ({"keep_fp32": [1]}, "must be a list"),
         ({"keep_fp32": ["frist"]}, "did you mean 'first'"),

@@ -51,7 +51,7 @@ def planned(middle, outputs="float[] y"):
         ('p = Pad<mode="reflect">(c, border) z = Conv(p, w)', "fC"),
         ("n = Neg(c) j = Concat<axis=1>(c, n) z = Conv(j, w16)", "C"),
         ("l, r = Split<axis=1>(c, halves) z = Concat<axis=1>(r, l)", "f"),
-        ("z = GroupNormalization<num_groups=2>(c, a, b)", "Nf"),
+        ("z = GroupNormalization<num_groups=2>(c, a, b)", "N"),
         (
             "r = Reshape(c, groups) n = InstanceNormalization(r, two, two) "
             "s = Shape(c) u = Reshape(n, s) z = Swish(u)",
@@ -67,7 +67,7 @@ def planned(middle, outputs="float[] y"):
             "fC",
         ),
         ('z = Resize(c, "", twice)', "f"),
-        ("m = GlobalAveragePool(c) d = Conv(m, w1) g = Sigmoid(d) z = Mul(c, g)", "ffCf"),
+        ("m = GlobalAveragePool(c) d = Conv(m, w1) g = Sigmoid(d) z = Mul(c, g)", "ffC"),
         (
             'm = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) u = Resize(m, "", twice) '
             "d = Conv(c, w1) z = Add(d, u)",

@@ -152,7 +152,7 @@ class CpuBackend:
     def __init__(self, *, tf32, architecture=90, limit=NO_LIMIT):
         self.target = Target.of(architecture, 16, tf32=tf32).as_requested()
         self._budget = Budget(limit)
-        self._allocations = weakref.WeakSet()
+        self._allocations, self._scratch = weakref.WeakSet(), {}
 
     def activate(self, *, follow_caller):
         return contextlib.nullcontext()
@@ -171,7 +171,13 @@ class CpuBackend:
         """It has no pool."""
 
     def reset(self):
-        """Its libraries hold nothing."""
+        self._scratch.clear()
+
+    def scratch(self, size):
+        if size not in self._scratch:
+            self._scratch[size] = memory = self.allocate(size)
+            ctypes.memset(memory.ptr, 0, size)
+        return self._scratch[size].ptr
 
     def allocate(self, size):
         return self._budget.take(size, self._guarded)

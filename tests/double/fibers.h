@@ -24,6 +24,8 @@ T __shfl_sync(unsigned, T value, int lane) { return static_cast<const T*>(exchan
 // Fibers are never interrupted, so plain code is atomic.
 template <class T> T swap_for(T* at, T value) { const T old = *at; *at = value; return old; }
 template <class T> T atomicAdd(T* at, T value) { return swap_for(at, *at + value); }
+inline unsigned atomicInc(unsigned* at, unsigned most) { return swap_for(at, *at >= most ? 0 : *at + 1); }
+inline void __threadfence() {}
 template <class T> T atomicMax(T* at, T value) { return swap_for(at, *at > value ? *at : value); }
 template <class T> T atomicMin(T* at, T value) { return swap_for(at, *at < value ? *at : value); }
 template <class T> T atomicCAS(T* at, T expected, T value) { return swap_for(at, *at == expected ? value : *at); }

@@ -81,6 +81,11 @@ inline void load_once(unsigned (&to)[4], const void* global) {
 template <class T>
 const T* from_lanes(const T& mine) { return static_cast<const T*>(exchange(&mine, sizeof(T))); }
 
+inline void atomic_add(float* at, const float (&x)[4]) {
+    if (reinterpret_cast<unsigned long>(at) % 16) __builtin_trap();
+    for (int n = 0; n < 4; ++n) at[n] += x[n];
+}
+
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int mask) { return from_lanes(value)[lane_id() ^ mask]; }
 
@@ -104,33 +109,37 @@ inline void ldmatrix_trans(unsigned (&to)[4], const void* row) {
 }
 
 // Multiplies the elements of two registers, and adds them up. TF32 has no use for the last 13 bits of a float.
+template <class A, class B> struct Bytes {};
+struct Float8 {};
+
+template <class A, class B>
+int dot(Bytes<A, B>, unsigned a, unsigned b) {
+    int sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += A(a >> shift) * B(b >> shift);
+    return sum;
+}
+
+inline float dot(Float8, unsigned a, unsigned b) {
+    const auto value = [](unsigned code) { return (code & 127) == 127 ? __builtin_nanf("") : half_values[(code & 128) << 8 | (code & 127) << 7] * 256; };
+    float sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += value(a >> shift) * value(b >> shift);
+    return sum;
+}
+
 template <class T>
-float dot(unsigned a, unsigned b) {
+float dot(T, unsigned a, unsigned b) {
     if constexpr (sizeof(T) == 4) return __uint_as_float(a & ~0x1fffu) * __uint_as_float(b & ~0x1fffu);
     else return float(bits_as<T>(a)) * float(bits_as<T>(b)) + float(bits_as<T>(a >> 16)) * float(bits_as<T>(b >> 16));
 }
 
-template <class T>
-void mma(T, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <class T, class Acc>
+void mma(T, Acc (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     struct Registers { unsigned a[4], b[2]; };
     const Registers* lanes = from_lanes(Registers{{a[0], a[1], a[2], a[3]}, {b0, b1}});
     for (int i = 0; i < 4; ++i) {
         const int row = lane_id() / 4, column = lane_id() % 4 * 2 + i % 2;
         for (int k = 0; k < 8; ++k)
-            c[i] += dot<T>(lanes[4 * row + k % 4].a[k / 4 * 2 + i / 2], lanes[4 * column + k % 4].b[k / 4]);
-    }
-}
-
-template <class A, class B>
-void mma(A, B, int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    struct Registers { unsigned a[4], b[2]; };
-    const Registers* lanes = from_lanes(Registers{{a[0], a[1], a[2], a[3]}, {b0, b1}});
-    for (int i = 0; i < 4; ++i) {
-        const int row = lane_id() / 4, column = lane_id() % 4 * 2 + i % 2;
-        for (int k = 0; k < 32; ++k) {
-            const int lane = k / 4 % 4, half = k / 16, shift = k % 4 * 8;
-            c[i] += A(lanes[4 * row + lane].a[half * 2 + i / 2] >> shift) * B(lanes[4 * column + lane].b[half] >> shift);
-        }
+            c[i] += dot(T(), lanes[4 * row + k % 4].a[k / 4 * 2 + i / 2], lanes[4 * column + k % 4].b[k / 4]);
     }
 }
 

@@ -1,4 +1,4 @@
-// Stands in for cuonnx/kernels/include/wgmma.cuh.
+// Stands in for cuonnx/kernels/include/wgmma.cuh, and for wgmma_bytes.cuh.
 #pragma once
 #include "tma.cuh"
 
@@ -9,20 +9,20 @@ inline void wgmma_commit() {}
 template <class Registers> void pin(Registers&) {}
 template <int Pending, class... Results> void wgmma_wait(Results&...) { __syncwarp(); }
 
-template <bool Adds = true, class T, int N>
-void wgmma(T, float (&c)[N][4], const void* a, const void* b, int a_offset = 0, int b_offset = 0) {
+template <bool Adds = true, class T, class Acc, int N>
+void wgmma(T, Acc (&c)[N][4], const void* a, const void* b, int a_offset = 0, int b_offset = 0) {
     const auto word = [](const void* tile, int row, int byte) { return *(const unsigned*)swizzled(tile, row, byte); };
     for (int n = 0; n < N; ++n)
         for (int i = 0; i < 4; ++i) {
             const int row = threadIdx.x / 32 % 4 * 16 + lane_id() / 4 + i / 2 * 8;
             const int column = 8 * n + lane_id() % 4 * 2 + i % 2;
             if (!Adds) c[n][i] = 0;
-            for (int k = 0; k < 8; ++k) c[n][i] += dot<T>(word(a, row, a_offset + 4 * k), word(b, column, b_offset + 4 * k));
+            for (int k = 0; k < 8; ++k) c[n][i] += dot(T(), word(a, row, a_offset + 4 * k), word(b, column, b_offset + 4 * k));
         }
 }
 
-template <int Width, bool Adds = true, int ToNext = 0, class T>
-void wgmma(T, float (*c)[4], const unsigned (&a)[4], const void* tile, int offset) {
+template <int Width, bool Adds = true, int ToNext = 0, class T, class Acc>
+void wgmma(T, Acc (*c)[4], const unsigned (&a)[4], const void* tile, int offset) {
     const auto half = [=](int row, int column) -> unsigned {
         return *(const unsigned short*)swizzled(tile, row, offset + column / 64 * ToNext + column % 64 * 2);
     };
@@ -35,6 +35,6 @@ void wgmma(T, float (*c)[4], const unsigned (&a)[4], const void* tile, int offse
         for (int i = 0; i < 4; ++i) {
             if (!Adds) c[n][i] = 0;
             for (int k = 0; k < 8; ++k)
-                c[n][i] += dot<T>(lanes[lane_id() / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2], word(8 * n + lane_id() % 4 * 2 + i % 2, k));
+                c[n][i] += dot(T(), lanes[lane_id() / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2], word(8 * n + lane_id() % 4 * 2 + i % 2, k));
         }
 }

@@ -135,3 +135,31 @@ def test_what_cannot_work_in_place_on_the_gemm_has_a_launch_of_its_own(nodes):
         session.run(names, feeds)[0], open_session(source, "numpy").run(names, feeds)[0], 4e-3
     )
     assert launches(session)[:2] == ["Linear", "Fusion"]
+
+
+GATED = {
+    "siblings": "g = MatMul(x, w) u = MatMul(x, v) s = Sigmoid(g) m = Mul(g, s) y = Mul(m, u)",
+    "halves": "p = Gemm(x, both, b) u, g = Split<axis=1,num_outputs=2>(p) a=Gelu(g) y = Mul(u, a)",
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "kind", "rows", "kernel"),
+    [
+        ("siblings", "float16", 301, "gemm_pingpong_sm90"),
+        ("halves", "float", 301, "gemm_pingpong_sm90"),
+        ("halves", "bfloat16", 3, "gemm_weight_only"),
+    ],
+)
+def test_a_gate_and_its_up_projection_share_an_epilogue(form, kind, rows, kernel, monkeypatch):
+    dtype, tolerance = FLOAT_TYPES[kind]
+    shapes = {"w": (72, 160), "v": (72, 160), "both": (72, 320), "b": (320,)}
+    weights = {name: normal(shape, dtype, n, 0.1) for n, (name, shape) in enumerate(shapes.items())}
+    source = parse(f"g ({kind}[N,72] x) => ({kind}[] y) {{ {GATED[form]} }}", **weights)
+    session, feeds, ran = on_four_sms(source), {"x": normal((rows, 72), dtype)}, []
+    (expected,) = open_session(source, "numpy").run(None, feeds)
+    for _ in each_candidate(session, feeds, monkeypatch):
+        assert_close(session.run(None, feeds)[0], expected, max(tolerance, 4e-3))
+        ran.append(latest_kernels(session))
+    assert [kernel] in ran
+    assert ["pointwise"] in ran  # after cuBLASLt

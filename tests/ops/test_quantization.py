@@ -98,9 +98,11 @@ def test_int8_matmuls_are_exact_at_any_size(left, right, tier):
 
 def test_an_int8_gemm_of_many_tiles_is_exact():
     b = codes((400, 256), "i1")
-    session = open_session(parse("g (uint8[M,400] a) => (int32[] y) {y=MatMulInteger(a,b)}", b=b))
+    text = "g (uint8[M,400] a, int8[400,256] b) => (int32[] y) { y = MatMulInteger(a, b) }"
+    session = open_session(text)
     a = codes((backend_of(session).target.sm_count * 64 + 9, 400), "u1")
-    assert_close(*session.run(None, {"a": a}), a.astype("f8") @ b)
+    assert_close(*session.run(None, {"a": a, "b": b}), a.astype("f8") @ b)
+    assert "Int8Gemm" in launches(session)
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -110,8 +112,8 @@ def test_accumulators_beyond_the_precision_of_float32_are_exact(tier):
     assert session.run(None, {"a": a})[0] == 1001 * 255 * 255
 
 
-@pytest.mark.parametrize(("architecture", "gemms"), [(70, 0), (75, 1), (80, 1)])
-def test_sibling_int8_matmuls_share_a_launch_and_keep_8_bit_weights(architecture, gemms):
+@pytest.mark.parametrize("architecture", [70, 75, 80])
+def test_int8_matmuls_keep_8_bit_weights_on_any_gpu(architecture):
     nodes = "x = MatMulInteger(a, v, p) y = MatMulInteger(a, w, p, q)"
     v, w, q = codes((128, 64), "i1"), codes((128, 32), "i1", 1), codes(32, "i1")
     text = f"g (uint8[B,T,128] a, uint8 p) => (int32[] x, int32[] y) {{ {nodes} }}"
@@ -121,7 +123,7 @@ def test_sibling_int8_matmuls_share_a_launch_and_keep_8_bit_weights(architecture
     x, y = session.run(None, {"a": a, "p": np.array(9, "u1")})
     assert_close(x, (a.astype("i8") - 9) @ v)
     assert_close(y, (a.astype("i8") - 9) @ (w.astype("i8") - q))
-    assert launches(session).count("Int8Gemm") == gemms
+    assert launches(session).count("TiledConv") == 2
     assert stored_bytes(session) < 1.2 * (v.size + w.size)
 
 

@@ -29,6 +29,7 @@ Choice: TypeAlias = dict[str, dict[str, str]]  # providers, best first, with the
 DEFAULTS = {CUDA: {"device_id": "0", "use_tf32": "1", "enable_cuda_graph": "1"}, CPU: {}}
 _BOOLEANS = {"0": "0", "false": "0", "1": "1", "true": "1"}
 HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+PRECISIONS = ("fp32", *HALF_TYPES, "fp8")
 _NUMBERS = {"device_id", "gpu_mem_limit", "user_compute_stream"}
 _HINTS = {
     "arena_extend_strategy",
@@ -159,8 +160,8 @@ def _normalized(provider: str, given: Options) -> dict[str, str]:
                 raise InvalidArgument(f"{key} must be a whole number, not {value!r}")
             options[key] = str(value)
         elif key == "precision":
-            if value not in ("fp32", *HALF_TYPES):
-                raise InvalidArgument(f"precision must be 'fp32', 'fp16' or 'bf16', not {value!r}")
+            if value not in PRECISIONS:
+                raise InvalidArgument(f"precision must be among {list(PRECISIONS)}, not {value!r}")
             options[key] = value
         elif key == "keep_fp32":
             options[key] = json.dumps(_node_names(value))

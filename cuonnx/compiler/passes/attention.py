@@ -99,7 +99,7 @@ def _as_attention(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
         if q.dtype == FLOAT16 and isinstance(v.op, p.Cast) and v.op.source == FLOAT16:
             v = v.args[0]
         else:
-            q, k = (_with_base(y, y.base.cast(FLOAT32)) for y in (q, k))
+            q, k = (y.with_base(y.base.cast(FLOAT32)) for y in (q, k))
     widths = _widths(v.dtype, target)
     if q.dtype != v.dtype or any(width not in widths for width in (q.shape[-1], v.shape[-1])):
         return None
@@ -231,7 +231,7 @@ def _uncleared(v: Tensor, lengths: Tensor) -> Tensor:
     at = base_index(v, index)
     keeps_places = (at[0], at[2]) == (index[0], index[2]) and values.shape == v.base.shape
     limit = _limit(test, coordinates(v.base.shape), 2)
-    return _with_base(v, values) if keeps_places and limit is lengths else v
+    return v.with_base(values) if keeps_places and limit is lengths else v
 
 
 def _limit(test: Tensor, index: Index, axis: int) -> Tensor | None:
@@ -275,11 +275,4 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     """Returns `x` without a constant factor that it has beneath its views, and that factor."""
     if (pair := scaled(x.base)) is None:
         return x, 1.0
-    return _with_base(x, pair[0]), pair[1]
-
-
-def _with_base(x: Tensor, base: Tensor) -> Tensor:
-    """Returns the views of `x` on another tensor, which has the shape of its base."""
-    for view in reversed([*x.views()]):
-        base = Tensor(view.op, [base], view.shape, base.dtype)
-    return base
+    return x.with_base(pair[0]), pair[1]

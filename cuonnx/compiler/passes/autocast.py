@@ -25,6 +25,11 @@ class Precision(NamedTuple):
 
     dtype: DType
     exempt: Set[str]  # the names of nodes
+    float8: bool = False  # True if large GEMMs go further; see `float8.py`
+
+    def exempts(self, x: Tensor) -> bool:
+        names = (name for node in origins.nodes([x]) for name in (node.name, *node.callers))
+        return not self.exempt.isdisjoint(names)
 
 
 def autocast(outputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
@@ -42,7 +47,7 @@ class _Autocaster:
 
     def __init__(self, outputs: Sequence[Tensor], precision: Precision) -> None:
         self.work_in_half: dict[Tensor, Tensor] = {}  # comparisons too, which give no floats
-        self._dtype, self._exempt = precision
+        self._dtype, self._is_exempt = precision.dtype, precision.exempts
         self._least, self._most = normal_range(self._dtype)
         self._singles: dict[Tensor, Tensor] = {}
         self._halves: dict[Tensor, Tensor] = {}
@@ -104,10 +109,6 @@ class _Autocaster:
                 op, args = p.Cast(FLOAT32, self._dtype, rounds=False), [self._singles[y]]
             self._halves[y] = Tensor(op, args, y.shape, self._dtype, y.origin)
         return self._halves[x]
-
-    def _is_exempt(self, x: Tensor) -> bool:
-        names = (name for node in origins.nodes([x]) for name in (node.name, *node.callers))
-        return not self._exempt.isdisjoint(names)
 
     def _is_out_of_range(self, array: Array) -> bool:
         return array.dtype == FLOAT32 and largest(array) > self._most

@@ -9,34 +9,34 @@ import numpy as np
 
 from cuonnx.compiler.lowered_ops import Depthwise, TiledConv
 from cuonnx.compiler.passes.matching import both_orders
-from cuonnx.compiler.passes.memoize import memoized
+from cuonnx.compiler.passes.memoize import memoized, values_of
 from cuonnx.compiler.passes.operands import aligned_pixels, aligned_rows, contiguous, strided
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import FLOAT64, FLOATS, Array, normal_range
-from cuonnx.ir.evaluator import Constants
-from cuonnx.ir.extern.conv_pool import Conv, Pool, Window
+from cuonnx.ir.dtypes import FLOAT64, FLOATS, normal_range
+from cuonnx.ir.extern.conv_pool import Conv, IntegerConv, Pool, Window
 from cuonnx.ir.functions import pad, unfold
 from cuonnx.ir.graph import Uses
 from cuonnx.ir.origins import joint
 from cuonnx.ir.scalar.table import REDUCTIONS
 from cuonnx.ir.symbolic.expr import Dim, hint, nonnegative, product
-from cuonnx.ir.tensor import Tensor, apply, put
+from cuonnx.ir.tensor import Operand, Tensor, apply, put
 
 _VECTOR_BYTES = 16  # bytes that one instruction loads
 _SMALL_GROUP = 4  # channels; up to here the tensor cores would multiply mostly padding
 _LARGE_WINDOW = 64  # taps
+_LONG_ROW = 512  # of quantised weights; to pad a shorter one would lose much of what they save
 
 
 def fold(x: Tensor, uses: Uses) -> Tensor | None:
     """Folds preceding zero padding, or a following per-channel scale or shift, into a Conv."""
-    if isinstance(x.op, Conv):
+    if type(x.op) is Conv:
         return _with_padding(x, x.op)
     if x.dtype not in FLOATS:
         return None
     pairs = [*both_orders(x, "add"), *both_orders(x, "mul")]
     pairs += [*both_orders(x, "sub")[:1], *both_orders(x, "div")[:1]]
     for y, other in pairs:
-        if not (isinstance(y.op, Conv) and uses[y] == 1 and y.shape == x.shape):
+        if not (type(y.op) is Conv and uses[y] == 1 and y.shape == x.shape):
             continue
         image, weights, *bias = y.args
         is_per_channel = other.is_constant and other.size == other.shape[-1]
@@ -62,31 +62,38 @@ def lower(x: Tensor) -> Tensor | None:
         return _lowered_pool(x, x.op)
     if not isinstance(x.op, Conv):
         return None
-    windows, groups, (image, weights, *bias) = x.op.windows, x.op.groups, x.args
-    bias, channels = [*map(contiguous, bias)], x.shape[-1]
-    unit, each, last = _VECTOR_BYTES // x.dtype.itemsize, int(weights.shape[-1]), windows[-1]
+    windows, groups, (image, weights, *third) = x.op.windows, x.op.groups, x.args
+    unit, each = _VECTOR_BYTES // image.dtype.itemsize, int(weights.shape[-1])
+    fill, channels = None, x.shape[-1]
+    if isinstance(x.op, IntegerConv) and third:
+        fill, third = third[0], [third[0].broadcast((unit,))]
+    third = [*map(contiguous, third)]
     if groups > 1 and each == 1:  # Each output gets a copy of its input.
         repeated = image.unsqueeze(-1).broadcast((*image.shape, channels // groups))
         image, groups = repeated.reshaped((*image.shape[:-1], channels)), int(channels)
     if groups > 1 and groups * each == channels and min(unit, _SMALL_GROUP) % each == 0:
-        args = [aligned_pixels(image), contiguous(weights.permute([*range(1, x.rank), 0])), *bias]
+        args = [aligned_pixels(image), contiguous(weights.permute([*range(1, x.rank), 0])), *third]
         return Tensor(Depthwise(windows), args, x.shape, x.dtype)
 
+    last = windows[-1] if windows else Window(1)
     if groups == 1 and each < unit and last.taps > 1 and last.dilation == 1:
-        image, weights = _lines_as_channels(image, weights, last, x.shape[-2])
+        image, weights = _lines_as_channels(image, weights, last, x.shape[-2], fill or 0)
         windows = (*windows[:-1], Window(1))
     else:
         image = _with_zeros(image, unit, groups)
     weights = _with_zeros(weights, unit)
     weights = weights.reshaped((channels, weights.size // channels))
     if groups == 1:  # TMA is slow on rows that are not whole cache lines.
-        weights = _with_zeros(weights, 8 * unit)
+        is_short = image.dtype.itemsize == 1 and int(weights.shape[1]) < _LONG_ROW
+        weights = _with_zeros(weights, (2 if is_short else 8) * unit)
     image, shape = aligned_rows(image), x.shape
     if image.shape[:-1] == shape[:-1] and set(windows) == {Window(1)}:
         rows = image.reshaped((product(shape[:-1]), image.shape[-1]))
         if strided(rows):  # It is a plain GEMM, and needs no coordinates.
             image, windows, shape = rows, (), (rows.shape[0], channels)
-    args = [image, contiguous(weights), *bias]
+    axes = zip(windows, image.shape[1:], shape[1:], strict=False)
+    needs_no_fill = fill and all(window.stays_inside(*sizes) for window, *sizes in axes)
+    args = [image, contiguous(weights), *([] if needs_no_fill else third)]
     return Tensor(TiledConv(windows, groups), args, shape, x.dtype).reshaped(x.shape)
 
 
@@ -126,9 +133,11 @@ def _can_scale(weights: Tensor, function: str, factors: Tensor, groups: int) -> 
     input channel must stay a normal number, so that those which underflow hardly count beside it.
     """
     outputs, (least, most) = int(weights.shape[0]), normal_range(weights.dtype)
-    by_tap = np.abs(_values(weights)).reshape(groups, outputs // groups, -1, int(weights.shape[-1]))
+    by_tap = np.abs(values_of(weights)).reshape(
+        groups, outputs // groups, -1, int(weights.shape[-1])
+    )
     before = by_tap.max(2).astype(FLOAT64)
-    sizes = np.abs(np.broadcast_to(_values(factors), outputs)).reshape(groups, -1, 1)
+    sizes = np.abs(np.broadcast_to(values_of(factors), outputs)).reshape(groups, -1, 1)
     with np.errstate(all="ignore"):
         after = before * sizes if function == "mul" else before / sizes
     stay_normal = (((after.max(n) >= 4 * least) | (before.max(n) == 0)).all() for n in (1, 2))
@@ -137,16 +146,11 @@ def _can_scale(weights: Tensor, function: str, factors: Tensor, groups: int) -> 
 
 @memoized
 def _is_in_range(bias: Tensor) -> bool:
-    return bool(np.abs(_values(bias)).max() <= normal_range(bias.dtype)[1])
-
-
-def _values(x: Tensor) -> Array:
-    with np.errstate(all="ignore"):
-        return Constants(np).values([x])[x]
+    return bool(np.abs(values_of(bias)).max() <= normal_range(bias.dtype)[1])
 
 
 def _lines_as_channels(
-    image: Tensor, weights: Tensor, window: Window, outputs: Dim
+    image: Tensor, weights: Tensor, window: Window, outputs: Dim, fill: Operand
 ) -> tuple[Tensor, Tensor]:
     """Treats all the taps along the last spatial axis as the channels of one pixel.
 
@@ -158,7 +162,7 @@ def _lines_as_channels(
     image, weights = _with_zeros(image, multiple), _with_zeros(weights, multiple)
     length = (outputs + (window.taps - 1) // window.stride) * window.stride
     starts, shape = put((0,) * image.rank, axis, window.start), put(image.shape, axis, length)
-    stored = contiguous(pad(image, starts, shape))
+    stored = contiguous(pad(image, starts, shape, fill))
     step, width = window.stride * int(shape[-1]), window.taps * int(shape[-1])
     lines = stored.reshaped((*shape[:axis], length * shape[-1]))
     pixels = Tensor(p.Unfold(axis, step, 1), [lines], (*shape[:axis], outputs, width), image.dtype)

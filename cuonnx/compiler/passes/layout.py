@@ -14,7 +14,6 @@ from typing import TypeVar
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.extern.conv_pool import Sliding
-from cuonnx.ir.extern.quantized import ChannelsLastHint
 from cuonnx.ir.symbolic.expr import Dim, Shape
 from cuonnx.ir.symbolic.indexing import matching_axes
 from cuonnx.ir.tensor import Tensor
@@ -58,7 +57,7 @@ class _Layout:
     def _noted(self, x: Tensor) -> Tensor:
         """Returns `x`, and records it as an image if it is one or is computed from one."""
         inherits = not isinstance(x.op, p.ExternOp) and not self._images.isdisjoint(x.args)
-        is_image = inherits or isinstance(x.op, Sliding | ChannelsLastHint)
+        is_image = inherits or isinstance(x.op, Sliding)
         return self._image(x, range(x.rank)) if is_image else x
 
     def _image(self, inner: Tensor, order: Sequence[int]) -> Tensor:
@@ -122,7 +121,7 @@ def _in_order(x: Tensor, order: Sequence[int]) -> Tensor | None:
         case p.Gather(axis) if [index.rank for index in x.args[1:]] == [1]:
             args = [x.args[0].permute(inverse), x.args[1]]
             return Tensor(p.Gather(order[axis]), args, _picked(x.shape, inverse), x.dtype)
-        case _ if not isinstance(op, p.Pointwise | p.Cast | p.Broadcast):
+        case _ if not isinstance(op, p.Pointwise | p.Cast | p.Bitcast | p.Broadcast):
             return None
     return Tensor(op, [arg.permute(inverse) for arg in x.args], _picked(x.shape, inverse), x.dtype)
 

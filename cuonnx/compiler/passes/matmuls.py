@@ -19,11 +19,12 @@ from cuonnx.compiler.passes.matching import (
     scaled,
 )
 from cuonnx.compiler.passes.operands import contiguous
-from cuonnx.compiler.passes.packing import Int8Gemm, no_fold
+from cuonnx.compiler.passes.packing import Int8Gemm
 from cuonnx.compiler.target import Target
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS
+from cuonnx.ir.extern.conv_pool import IntegerConv
 from cuonnx.ir.extern.quantized import IntegerMatMul
 from cuonnx.ir.functions import concat, pad
 from cuonnx.ir.graph import Uses
@@ -43,12 +44,12 @@ def lower_integers(x: Tensor, target: Target) -> Tensor | None:
     if not isinstance(x.op, p.MatMul):
         return None
     a, b = x.args[0], x.args[1].transposed
+    if isinstance(x.op, IntegerMatMul) and x.rank == 2 and b.is_constant:
+        return Tensor(IntegerConv(()), [a, b], x.shape, x.dtype)  # That has an epilogue.
     if isinstance(x.op, IntegerMatMul) and target.mma != "none":
         inner = ceil_divide(a.shape[-1], 16) * 16
         args = [pad(y, [0] * y.rank, (*y.shape[:-1], inner)) for y in (a, b)]
         return Tensor(Int8Gemm(), args, x.shape, x.dtype)
-    if isinstance(x.op, IntegerMatMul) and b.is_constant:
-        b = no_fold(contiguous(b))
     a, b = a.cast(x.dtype).unsqueeze(-2), b.cast(x.dtype).unsqueeze(-3)
     products = Tensor(p.Pointwise("mul"), [a, b], (*x.shape, a.shape[-1]), x.dtype)
     return products.sum(-1).reshaped(x.shape)
@@ -97,10 +98,10 @@ def merge_siblings(
     """
     families: dict[Hashable, list[Tensor]] = defaultdict(list)
     for x in graph.toposort(outputs):
-        if isinstance(x.op, Linear | IntegerMatMul) and x.rank == 2 and not x.is_constant:
+        if isinstance(x.op, Linear) and x.rank == 2 and not x.is_constant:
             weighted = all(arg.is_constant for arg in x.args[1:])
             if weighted and int(x.shape[1]) * x.dtype.itemsize % 16 == 0:  # each part stays aligned
-                families[x.op, x.args[0], x.args[1].dtype].append(x)
+                families[x.op, x.args[0]].append(x)
         elif isinstance(x.op, WeightOnlyGemm) and int(x.shape[1]) % x.op.TILE == 0:
             families[x.op, x.args[0], x.args[-1].dtype].append(x)
     for family in families.values():

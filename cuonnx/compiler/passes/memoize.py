@@ -6,8 +6,12 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import ParamSpec
 
+import numpy as np
+
 from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
+from cuonnx.ir.dtypes import Array
+from cuonnx.ir.evaluator import Constants
 from cuonnx.ir.external_data import ExternalArray, note_read
 from cuonnx.ir.tensor import Tensor
 
@@ -36,6 +40,12 @@ def memoized(predicate: Callable[_Arguments, bool]) -> Callable[_Arguments, bool
         return bool(array.memo[key])
 
     return wrapper
+
+
+def values_of(x: Tensor) -> Array:
+    """Computes a constant tensor on the host, for a predicate that is `memoized`."""
+    with np.errstate(all="ignore"):
+        return Constants(np).values([x])[x]
 
 
 def _external(x: Tensor) -> ExternalArray | None:

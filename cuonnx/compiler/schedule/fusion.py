@@ -1,26 +1,17 @@
-"""Decides which tensors are stored. The rest are computed inside the kernels that read them."""
+"""A Fusion: the tensors that one generated kernel, epilogue or prologue computes."""
 
 from __future__ import annotations
 
 import copy
-import itertools
-import sys
-from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Sequence
 
-from cuonnx.compiler.lowered_ops import WeightOnlyGemm, is_weight_gemm
+from cuonnx.compiler.lowered_ops import Inlined, Linear, WeightOnlyGemm
 from cuonnx.compiler.placement import place_of
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import HALVES, DType
-from cuonnx.ir.extern.conv_pool import Sliding
-from cuonnx.ir.rounding import rounded_for_all
 from cuonnx.ir.symbolic import expr
-from cuonnx.ir.symbolic.expr import Dim, Symbol, variable
-from cuonnx.ir.symbolic.indexing import Index, broadcast_index, coordinates, flatten, source_index
+from cuonnx.ir.symbolic.expr import Dim, Symbol
+from cuonnx.ir.symbolic.indexing import Index, coordinates, flatten
 from cuonnx.ir.tensor import Tensor, put
-
-_MAX_TENSORS = 96  # in one kernel; it bounds the source, the parameters and the recursion
-_CHEAP = 4  # loads and operations that are worth repeating to save a store
 
 
 class Fusion:
@@ -30,7 +21,7 @@ class Fusion:
     every reduction runs along the same columns.
 
     With an anchor, which is a convolution, a pool or a GEMM, the Fusion is that ExternOp's
-    epilogue.
+    epilogue. One that stores nothing is a prologue, which computes its root's Inlined operands.
     """
 
     def __init__(self, root: Tensor, position: int) -> None:
@@ -42,8 +33,15 @@ class Fusion:
         self.stores: dict[Tensor, Index] = {root: coordinates(root.shape)}
         self.reductions: dict[Tensor, Index] = {}  # with the index at which each reads its operand
         self.anchor: Tensor | None = None
+        self.prologue: Fusion | None = None  # of its ExternOp
         self.rounded: Container[Tensor] = ()  # Members among these are rounded for all readers.
         self.size = 0
+
+    @staticmethod
+    def prologue_of(x: Tensor, position: int = 0) -> Fusion:
+        prologue = Fusion(x, position)
+        prologue.stores = {}
+        return prologue
 
     @property
     def rows(self) -> list[Symbol]:
@@ -56,7 +54,7 @@ class Fusion:
 
     @property
     def reads(self) -> list[Tensor]:
-        operands = [arg.base for arg in self.anchor.args] if self.anchor else []
+        operands = stored_operands(self.anchor, self.prologue) if self.anchor else []
         return list(dict.fromkeys([*self.loads, *operands]))
 
     @property
@@ -67,7 +65,13 @@ class Fusion:
 
     @property
     def writes(self) -> list[Tensor]:
-        return list(self.stores)
+        return [*self.stores, *filter(None, [self.scratch])]
+
+    @property
+    def scratch(self) -> Tensor | None:
+        """The anchor, if a library may have to store it and the root has no room for it."""
+        is_linear = self.anchor and isinstance(self.anchor.op, Linear)
+        return self.anchor if is_linear and self.parts > 1 else None
 
     @property
     def inplace_candidates(self) -> list[Tensor]:
@@ -91,8 +95,9 @@ class Fusion:
         used = _variables(index)
         if used is None or [axis.extent for axis in used] != [n for n in x.shape if n != 1]:
             return False
-        covers = set(used) in (set(self.axes), set(self.rows))
-        return covers and x.is_constant == self.root.is_constant
+        # A reduction may be the first to decide which axes are rows.
+        covers = set(used) in (set(self.axes), set(self.rows)) or isinstance(x.op, p.Reduce)
+        return covers and bool(self.stores) and x.is_constant == self.root.is_constant
 
     def take_reduction(self, x: Tensor, index: Index) -> bool:
         """Adds the reduction `x` and returns True, if `index` picks one result for each row."""
@@ -100,7 +105,7 @@ class Fusion:
         shape = x.args[0].shape
         axes = [axis for axis in x.op.axes if shape[axis] != 1]
         rows = _variables(index)
-        if rows is None or not set(rows) <= set(self.axes) or self.anchor:
+        if rows is None or not set(rows) <= set(self.axes) or self.anchor or not self.stores:
             return False
         columns = [axis for axis in self.axes if axis not in rows]
         if self.columns is None and not columns:
@@ -118,7 +123,7 @@ class Fusion:
     def can_follow(self, x: Tensor, index: Index) -> bool:
         """True if this can be the epilogue of the ExternOp `x`: it reads each element in order."""
         is_like_root = x.size == self.root.size and x.is_constant == self.root.is_constant
-        if self.anchor or self.reductions or not is_like_root:
+        if self.anchor or self.reductions or not (is_like_root and self.stores):
             return False
         return flatten(index, x.shape) == flatten(self.stores[self.root], self.root.shape)
 
@@ -136,116 +141,10 @@ def needs_no_load(x: Tensor) -> bool:
     return isinstance(x.op, p.Iota | p.Sizes) or (isinstance(x.op, p.Constant) and x.size == 1)
 
 
-def fuse(
-    order: Sequence[Tensor], outputs: Sequence[Tensor], storage: Mapping[Tensor, DType]
-) -> list[Fusion]:
-    """Groups `order` into Fusions, except inputs, constants and ExternOps that anchor none.
-
-    The pass goes from consumers to producers, so it knows every read of a tensor by the time it
-    decides whether to store that tensor.
-    """
-    cost, weights = _costs(order), _weights(order)
-    # For each tensor, the first position in `order` that reads it from memory.
-    needed_by = {x.base: len(order) for x in outputs}
-    readers: dict[Tensor, dict[tuple[Fusion, Index], None]] = defaultdict(dict)
-    unknown = (f"u{n}" for n in itertools.count())
-    fusions = []
-    along: dict[tuple[Tensor, tuple[int, ...]], Fusion] = {}  # Fusions whose root is a reduction
-    followed: dict[Fusion, Tensor] = {}  # the GEMM that anchors each, unless a Sliding does
-
-    def include(fusion: Fusion, x: Tensor, index: Index) -> None:
-        fusion.members[x] = None
-        fusion.size += len(x.args)
-        for arg, at in _operand_reads(x, fusion.reductions.get(x, index), unknown):
-            readers[arg][fusion, at] = None
-
-    def join(fusion: Fusion, x: Tensor, index: Index) -> bool:
-        if fusion.size >= _MAX_TENSORS or (x in weights and not fusion.root.is_constant):
-            return False
-        if isinstance(x.op, p.Reduce) and not fusion.take_reduction(x, index):
-            return False
-        include(fusion, x, index)
-        return True
-
-    for position, x in reversed(list(enumerate(order))):
-        reads = sorted(readers.pop(x, ()), key=lambda read: read[0].position)
-        if isinstance(x.op, WeightOnlyGemm):
-            if x not in needed_by and len(hosts := {f for f, _ in reads}) == 1:
-                (only,) = hosts
-                if all(only.can_follow(x, at) or only.can_follow_half(x, at) for _, at in reads):
-                    followed.setdefault(only, x)
-        elif isinstance(x.op, Sliding) or is_weight_gemm(x):
-            host = reads[0][0] if reads and x not in needed_by else None
-            if not (host and all(f is host and host.can_follow(x, at) for f, at in reads)):
-                host = None
-            if isinstance(x.op, Sliding):
-                if not host:
-                    fusions.append(host := Fusion(x, position))
-                host.anchor, host.members[x] = x, None
-            elif host and storage[host.root] == x.dtype and not place_of(host.root):
-                followed.setdefault(host, x)  # A library puts `x` in the root's place.
-        if isinstance(x.op, p.ExternOp):
-            needed_by.update((arg.base, position) for arg in x.args)
-        if isinstance(x.op, p.ExternOp | p.Input | p.Constant):
-            continue
-        if x not in needed_by and (not reads or needs_no_load(x)):
-            continue
-        if x not in needed_by and not any(expr.is_unwieldy(i) for _, at in reads for i in at):
-            cheap = cost[x] <= _CHEAP or (isinstance(x.op, p.Cast) and x.size == 1)
-            repeatable = isinstance(x.op, p.View) or (cheap and x not in weights)
-            if repeatable and all(fusion.size < _MAX_TENSORS for fusion, _ in reads):
-                for fusion, index in reads:
-                    include(fusion, x, index)
-                continue
-            if len(reads) == 1 and join(reads[0][0], x, reads[0][1]):
-                continue
-        # `x` is stored, if possible by the first kernel that reads it, as with a residual stream.
-        if reads and [fusion for fusion, _ in reads].count(reads[0][0]) == 1:
-            host, index = reads[0]
-            early = host.position < needed_by.get(x, len(order))
-            if early and host.can_store(x, index) and join(host, x, index):
-                host.stores[x] = index
-                continue
-        fusion = Fusion(x, position)
-        if isinstance(x.op, p.Reduce):  # A minimum and a maximum, say, share one pass.
-            host = along.setdefault((x.args[0], x.op.axes), fusion)
-            due = min([needed_by.get(x, len(order)), *(reader.position for reader, _ in reads)])
-            if position < host.position < due and join(host, x, host.stores[host.root]):
-                host.stores[x] = host.stores[host.root]
-                continue
-        fusions.append(fusion)
-        join(fusion, x, fusion.stores[x])
-    for fusion, x in followed.items():
-        if not (fusion.anchor or fusion.reductions):
-            fusion.anchor, fusion.members[x] = x, None
-    reloaded = [x for fusion in fusions for x in fusion.loads if storage[x] in HALVES]
-    rounded = rounded_for_all(order, reloaded)
-    for fusion in fusions:
-        fusion.rounded = rounded
-    return fusions[::-1]
-
-
-def _operand_reads(x: Tensor, index: Index, unknown: Iterator[str]) -> list[tuple[Tensor, Index]]:
-    """Returns each operand of `x`, with the index at which the element at `index` reads it.
-
-    A coordinate that depends on data becomes a new variable, with a name from `unknown`.
-    """
-    match x.op:
-        case p.View():
-            return [(x.args[0], source_index(x, index))]
-        case p.Concat(axis):
-            return [(a, put(index, axis, variable(next(unknown), a.shape[axis]))) for a in x.args]
-        case p.Pad(starts):
-            source, fill = x.args
-            axes = zip(index, starts, x.shape, source.shape, strict=True)
-            at = (i if (a, n) == (0, m) else variable(next(unknown), m) for i, a, n, m in axes)
-            return [(source, tuple(at)), (fill, broadcast_index(index, fill))]
-        case p.Gather(axis):
-            source, *indices = x.args
-            picked = (variable(next(unknown), n) for n in source.shape[axis : axis + len(indices)])
-            reads = [(arg, broadcast_index(index[axis:], arg)) for arg in indices]
-            return [(source, (*index[:axis], *picked, *index[axis + indices[0].rank :])), *reads]
-    return [(arg, broadcast_index(index, arg)) for arg in x.args]
+def stored_operands(x: Tensor, prologue: Fusion | None) -> list[Tensor]:
+    """Lists the tensors that the kernel of the ExternOp `x` reads from memory."""
+    plain = [arg.base for arg in x.args if not isinstance(arg.op, Inlined)]
+    return plain + (prologue.loads if prologue else [])
 
 
 def _variables(index: Sequence[Dim]) -> list[Symbol] | None:
@@ -253,25 +152,3 @@ def _variables(index: Sequence[Dim]) -> list[Symbol] | None:
     atoms = [expr.lone_atom(coordinate) for coordinate in index if coordinate != 0]
     found = [atom for atom in atoms if isinstance(atom, Symbol)]
     return found if len(set(found)) == len(atoms) else None
-
-
-def _costs(order: Sequence[Tensor]) -> dict[Tensor, int]:
-    """Counts the loads and operations per element of each tensor, if no intermediate is stored."""
-    cost: dict[Tensor, int] = {}
-    for x in order:
-        if isinstance(x.op, p.ExternOp | p.Input | p.Constant):
-            cost[x] = not needs_no_load(x)
-        else:
-            own = _CHEAP + 1 if isinstance(x.op, p.Reduce) else not isinstance(x.op, p.View)
-            cost[x] = min(own + sum(cost[arg] for arg in x.args), _CHEAP + 1)
-    return cost
-
-
-def _weights(order: Sequence[Tensor]) -> set[Tensor]:
-    """Returns the constants worth precomputing: those no larger than the data they come from."""
-    mass: dict[Tensor, int] = {}
-    for x in order:
-        if x.is_constant:
-            own = int(x.size) if isinstance(x.op, p.Constant) else 0
-            mass[x] = min(own + sum(mass[arg] for arg in set(x.args)), sys.maxsize)
-    return {x for x in mass if int(x.size) <= mass[x] and not isinstance(x.op, p.View)}

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from cuonnx.compiler.analysis.index_width import index_limits
 from cuonnx.compiler.placement import Joined, owners
 from cuonnx.compiler.schedule import memory
-from cuonnx.compiler.schedule.fusion import Fusion, fuse
+from cuonnx.compiler.schedule.fusion import Fusion, stored_operands
+from cuonnx.compiler.schedule.grouping import fuse
 from cuonnx.ir import graph, origins
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType
@@ -26,10 +27,11 @@ class ExternStep:
     root: Tensor
     position: int
     siblings: Sequence[Tensor] = ()  # results of the same ExternOp, which the launch gives too
+    prologue: Fusion | None = None
 
     @property
     def reads(self) -> list[Tensor]:
-        return [arg.base for x in self.writes for arg in x.args]
+        return [y for x in self.writes for y in stored_operands(x, self.prologue)]
 
     @property
     def writes(self) -> list[Tensor]:
@@ -46,7 +48,8 @@ PlanStep: TypeAlias = Fusion | ExternStep
 
 def tensors_of(launch: PlanStep) -> list[Tensor]:
     """Returns the tensors that a launch computes, operands first."""
-    return [*reversed(launch.members)] if isinstance(launch, Fusion) else launch.writes
+    own = [*reversed(launch.members)] if isinstance(launch, Fusion) else launch.writes
+    return [*reversed(launch.prologue.members), *own] if launch.prologue else own
 
 
 def extern_of(launch: PlanStep) -> Tensor | None:
@@ -91,10 +94,12 @@ def make_plan(outputs: Sequence[Tensor]) -> Plan:
     filled = [x for x in outputs if x.size != 0]
     order = graph.toposort(filled)
     storage = memory.storage_types(order, filled)
-    fusions = fuse(order, filled, storage)
+    fusions, prologues = fuse(order, filled, storage)
     anchors = {fusion.anchor for fusion in fusions}
     launched = ((n, x) for n, x in enumerate(order) if not isinstance(x.op, Joined))
-    externs = [ExternStep(x, n) for n, x in launched if isinstance(x.op, p.ExternOp)]
+    externs = [
+        ExternStep(x, n, (), prologues.get(x)) for n, x in launched if isinstance(x.op, p.ExternOp)
+    ]
     everything: list[PlanStep] = [*fusions, *(step for step in externs if step.root not in anchors)]
     everything.sort(key=lambda launch: launch.position)
     setup = [launch for launch in everything if launch.root.is_constant]

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from cuonnx.ir import primitives as p
-from cuonnx.ir.dtypes import Array
+from cuonnx.ir.dtypes import FLOAT64, INT32, INT64, Array
 from cuonnx.ir.scalar.table import REDUCTIONS, SCALARS
 from cuonnx.ir.symbolic.expr import Dim, nonnegative
 
@@ -40,6 +40,12 @@ class Window(NamedTuple):
     def stays_inside(self, inputs: Dim, outputs: Dim) -> bool:
         """True if the window provably reads no padding."""
         return nonnegative(self.start) and nonnegative(inputs - self.start - self.span(outputs))
+
+    def always_meets_input(self, inputs: Dim, outputs: Dim) -> bool:
+        """True if provably no output reads padding alone."""
+        last = self.start + (outputs - 1) * self.stride
+        reaches = nonnegative(self.start + self.taps - 1) and nonnegative(inputs - 1 - last)
+        return reaches and self.dilation == 1
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,13 @@ class Conv(Sliding):
 
     def evaluate(self, xp: ModuleType, shape: p.Extents, /, *args: Array) -> Array:
         x, weights, *bias = args
-        patches, taps = self._patches(xp, shape, x, 0), weights.shape[1:-1]
+        total = self._convolved(xp, shape, x, weights, 0)
+        return total + bias[0] if bias else total
+
+    def _convolved(
+        self, xp: ModuleType, shape: p.Extents, x: Array, weights: Array, fill: Array
+    ) -> Array:
+        patches, taps = self._patches(xp, shape, x, fill), weights.shape[1:-1]
         if self.groups == x.shape[-1] == shape[-1]:
             by_tap = xp.ascontiguousarray(xp.moveaxis(weights[..., 0], 0, -1))
             terms = (patches[..., *tap, :] * by_tap[tap] for tap in np.ndindex(taps))
@@ -87,14 +99,27 @@ class Conv(Sliding):
             # One matmul for each line of taps, which keeps the unfolded input small.
             lines = np.ndindex(taps[:-1])
             terms = (self._grouped_matmul(patches[..., *at, :, :], weights[:, *at]) for at in lines)
-        total = reduce(operator.iadd, terms).reshape(shape)
-        return total + bias[0] if bias else total
+        return reduce(operator.iadd, terms).reshape(shape)
 
     def _grouped_matmul(self, patches: Array, weights: Array) -> Array:
         inner = math.prod(weights.shape[1:])
         by_group = patches.reshape(*patches.shape[:-1], self.groups, -1)
         a = by_group.transpose(-2, *range(by_group.ndim - 2), -1).reshape(self.groups, -1, inner)
         return (a @ weights.reshape(self.groups, -1, inner).swapaxes(1, 2)).swapaxes(0, 1)
+
+
+@dataclass(frozen=True)
+class IntegerConv(Conv):
+    """A convolution of 8-bit integers, each operand signed or unsigned, with an int32 result.
+
+    It has no bias. An optional third operand is the value of the padding.
+    """
+
+    def evaluate(self, xp: ModuleType, shape: p.Extents, /, *args: Array) -> Array:
+        # BLAS has no integers, but float64 holds every accumulated value exactly.
+        x, weights, *fill = (array.astype(FLOAT64) for array in args)
+        total = self._convolved(xp, shape, x, weights, fill[0] if fill else 0)
+        return total.astype(INT64).astype(INT32)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from types import ModuleType
 from cuonnx.errors import InvalidArgument
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import FLOAT64, INT32, INT64, UINT8, Array, DType
+from cuonnx.ir.extern.conv_pool import IntegerConv
 from cuonnx.ir.external_data import largest
 from cuonnx.ir.functions import iota, make_matmul, matmul_shape, pad
 from cuonnx.ir.scalar.subbyte import INT8, width
-from cuonnx.ir.symbolic.expr import ceil_divide
+from cuonnx.ir.symbolic.expr import Shape, ceil_divide, product
 from cuonnx.ir.tensor import Tensor, full, make
 
 BYTES = (INT8, UINT8)
@@ -40,11 +41,6 @@ class IntegerSteps(p.Pointwise):
     bits: int
     least: int
     scale_type: DType  # of the scales that they are multiplied by
-
-
-@dataclass(frozen=True)
-class ChannelsLastHint(p.Pointwise):
-    """A copy of a channels-last image, which tells the compiler to keep that order."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +120,32 @@ def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor |
         b_sums = b.cast(INT32).sum(-2)
         y -= a_zero.compact(rows) * (b_sums - b_zero * inner if b_zero else b_sums)
     return y
+
+
+def integer_convolve(
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None,
+    w_zero: Tensor | None,
+    op: IntegerConv,
+    shape: Shape,
+) -> Tensor:
+    """Convolves `x - x_zero` with `w - w_zero`, which may vary by output channel, in int32."""
+    if 0 in x.shape:
+        return full(shape, 0, INT32)
+    x_offset, w_offset, channels = _offset(x_zero, x), _offset(w_zero, w), shape[-1]
+    fill = [x_zero.reshape(())] if x_zero and x_offset else []
+    y = make(op, [x, w, *fill], shape, INT32)
+    sums = w.cast(INT32).sum(range(1, w.rank)).reshaped((channels,))
+    if w_offset:
+        ones = full((op.groups, *w.shape[1:]), 1, w.dtype)
+        totals = make(op, [x, ones, *fill], (*shape[:-1], op.groups), INT32).unsqueeze(-1)
+        w_offset = w_offset.reshaped((w_offset.size,))
+        y -= (
+            totals.broadcast((*totals.shape[:-1], channels // op.groups)).reshaped(shape) * w_offset
+        )
+        sums -= w_offset * product(w.shape[1:])
+    return y - x_offset.reshape(()) * sums if x_offset else y
 
 
 def _offset(zero: Tensor | None, x: Tensor) -> Tensor | None:

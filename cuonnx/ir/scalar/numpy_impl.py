@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from cuonnx.errors import InvalidArgument
-from cuonnx.ir.dtypes import FLOAT32, Array
+from cuonnx.ir.dtypes import FLOAT8, FLOAT32, UINT8, Array
 
 DIVISION_BY_ZERO = "an integer is divided by zero"
 
@@ -73,6 +73,19 @@ def power(xp: ModuleType, base: Array, exponent: Array) -> Array:
         return xp.power(base, exponent)
     result = xp.power(base, abs(exponent))
     return xp.where((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+def to_float8(xp: ModuleType, x: Array) -> Array:
+    """Gives the codes of the nearest finite values of float8_e4m3fn, with ties to even."""
+    size = xp.fmin(abs(x), FLOAT32.type(448))
+    exponent = xp.frexp(xp.maximum(size, FLOAT32.type(2**-6)))[1]
+    # The steps include the leading 1, so rounding up carries into the exponent.
+    codes = (exponent + 5) * 8 + xp.rint(xp.ldexp(size, 4 - exponent)) + 128 * xp.signbit(x)
+    return xp.where(xp.isnan(x), 127, codes)
+
+
+def from_float8(xp: ModuleType, codes: Array) -> Array:
+    return xp.asarray(np.arange(256, dtype=UINT8).view(FLOAT8).astype(FLOAT32))[codes]
 
 
 def shift_left(xp: ModuleType, x: Array, count: Array) -> Array:

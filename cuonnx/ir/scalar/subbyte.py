@@ -8,9 +8,21 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from cuonnx.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, NARROW, UINT8, Array, DType
+from cuonnx.ir.dtypes import (
+    FLOAT8,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    NARROW,
+    UINT8,
+    Array,
+    DType,
+)
 from cuonnx.ir.functions import clamp, gather, isnan, maximum, minimum, where
-from cuonnx.ir.tensor import Tensor, apply, constant
+from cuonnx.ir.primitives import Pointwise
+from cuonnx.ir.tensor import Tensor, apply, constant, make
 
 INT8: DType = np.dtype(np.int8)
 POWERS_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -37,6 +49,8 @@ def widened(x: Tensor) -> Tensor:
     if x.dtype not in NARROW:
         return x
     bits, count = x.bitcast(UINT8), 1 << width(x.dtype)
+    if x.dtype == FLOAT8:
+        return make(Pointwise("from_float8"), [bits], x.shape, FLOAT32)
     if count < 256:
         bits &= count - 1
     if x.dtype not in NARROW_INTEGERS:
@@ -51,6 +65,8 @@ def narrowed(x: Tensor, dtype: DType, *, saturate: bool = True, rounding: str = 
         if x.dtype in FLOATS and not _WRAPS:
             x = where((x > facts(dtype).min - 1) & (x < facts(dtype).max + 1), x, 0)
         bits = x.cast(INT32) & (1 << width(dtype)) - 1
+    elif dtype == FLOAT8 and saturate and x.dtype != FLOAT64:
+        bits = make(Pointwise("to_float8"), [x.cast(FLOAT32)], x.shape, UINT8)
     elif dtype == POWERS_OF_TWO:
         bits = _exponent(x.cast(FLOAT64), saturate, rounding)
     else:

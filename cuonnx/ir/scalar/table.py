@@ -11,6 +11,7 @@ from cuonnx.errors import InvalidArgument
 from cuonnx.ir.dtypes import (
     BOOL,
     COMPLEX,
+    FLOAT32,
     FLOATS,
     HALVES,
     INTEGERS,
@@ -18,6 +19,7 @@ from cuonnx.ir.dtypes import (
     NUMBERS,
     ON_GPU,
     STRING,
+    UINT8,
     Array,
     DType,
     limits,
@@ -127,6 +129,9 @@ SCALARS: dict[str, Scalar] = {
     "xor": Scalar(_BITS, _ufunc("bitwise_xor"), "{0} ^ {1}"),
     "shift_left": Scalar(INTEGERS, numpy_impl.shift_left, "shift_left({0}, {1})"),
     "shift_right": Scalar(INTEGERS, numpy_impl.shift_right, "shift_right({0}, {1})"),
+    # These two change the type, so only `subbyte` applies them.
+    "to_float8": Scalar({FLOAT32}, numpy_impl.to_float8, "to_float8({0})", jumps=True),
+    "from_float8": Scalar({UINT8}, numpy_impl.from_float8, "from_float8({0})"),
     "join": Scalar({STRING}, _ufunc("add"), "{0} + {1}"),
 }
 

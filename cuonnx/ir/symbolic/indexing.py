@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cuonnx.ir import primitives as p
-from cuonnx.ir.symbolic.expr import Dim, Shape, Symbol, substitute, variable
+from cuonnx.ir.symbolic.expr import Dim, Shape, Symbol, substitute, symbols, variable
 from cuonnx.ir.tensor import Tensor
 
 Index: TypeAlias = tuple[Dim, ...]
@@ -77,6 +77,14 @@ def base_index(x: Tensor, index: Index) -> Index:
     for view in x.views():
         index = source_index(view, index)
     return index
+
+
+def repeats(x: Tensor, axis: int, run: Dim | None = None) -> bool:
+    """True if the view `x` has one element throughout each `run` along an axis, or all of it."""
+    index, size = [*coordinates(x.shape)], x.shape[axis]
+    within = variable("within", size if run is None else run)
+    index[axis] = within if run is None else variable("run", size // run) * run + within
+    return "within" not in symbols(flatten(base_index(x, tuple(index)), x.base.shape))
 
 
 def matching_axes(first: Shape, second: Shape) -> Iterator[tuple[slice, slice]]:

@@ -26,11 +26,10 @@ class FlashAttention(Launchable):
     """Each kernel is the default for a range of rows, but the persistent one must fill the GPU."""
 
     compiles_slowly = True
-    checks = ()
 
     def __init__(self, fusion: Fusion, kernels: KernelCache) -> None:
-        self._heads = heads = Heads(fusion.root, kernels)
-        self.buffers, self.rounded = heads.buffers, flash.extents(heads)
+        self._heads = heads = Heads(fusion, kernels)
+        self.buffers, self.checks, self.rounded = heads.buffers, heads.checks, flash.extents(heads)
         self._kernels: dict[str, Callable[[], Kernel]] = {}  # in the order of their ranges
         starts = []
         if heads.has_cache and heads.target.allows_mma_in_half(heads.x.dtype):
@@ -63,8 +62,11 @@ class FlashAttention(Launchable):
         tried = dict.fromkeys([default, *usable[self._always - 1 :]] if is_large else [default])
 
         def launches(name: str) -> list[LaunchSpec]:
-            kernel = self._kernels[name]()
-            return [LaunchSpec(kernel.code, kernel.launch_dims(capacity), kernel.buffers)]
+            kernel, splits = self._kernels[name](), self._heads.splits
+            dims = kernel.launch_dims(capacity)  # It gives the blocks that split keys as a cluster.
+            leading = splits.arguments(dims.cluster, bindings.backend)
+            dims = dims._replace(cluster=splits.cluster(dims.cluster))
+            return [LaunchSpec(kernel.code, dims, kernel.buffers, leading)]
 
         def generate() -> Iterator[Candidate]:
             return (Candidate(name, partial(launches, name)) for name in tried)

@@ -1,6 +1,6 @@
 // Attention for a few queries and a KV cache, whose bytes take the time (flash-decoding).
 //
-// A block takes eight rows. Its warps split the keys, and so do the blocks of a cluster if there are many.
+// A block takes eight rows. Its warps split the keys, and so do several blocks if there are many.
 // Keys and values go straight from global memory to registers, 16 bytes at a time. The order of a dot
 // product's terms does not matter, nor that of the result's columns, so each lane multiplies what it has loaded.
 #pragma once
@@ -89,9 +89,9 @@ struct DecodeWarp {
 };
 
 // `heads_of(batch, group)` gives Heads. `scale` is all that their score_mod does to a plain score, or else 0.
-template <class T, int HeadDim, int ValueDim, int Keys, bool ZeroesNaN, bool MaySplit, class HeadsOf>
-DEVICE void decode_attention(HeadsOf heads_of, Index batches, Index groups, Index rows, float scale) {
-    int kv_splits = MaySplit ? gridDim.x & -gridDim.x : 1;  // The grid is an odd number of clusters.
+template <class T, int HeadDim, int ValueDim, int Keys, bool ZeroesNaN, class HeadsOf, class Split>
+DEVICE void decode_attention(HeadsOf heads_of, Index batches, Index groups, Index rows, float scale, Split splits) {
+    int kv_splits = gridDim.x & -gridDim.x;  // The grid is an odd number of such groups.
     const Index tiles = quotient(rows + DECODE_ROWS - 1, DECODE_ROWS), block = quotient(blockIdx.x, kv_splits);
     const Index matrix = quotient(block, tiles), batch = quotient(matrix, groups), first_row = (block - matrix * tiles) * DECODE_ROWS;
     const int split = blockIdx.x - block * kv_splits;
@@ -119,7 +119,7 @@ DEVICE void decode_attention(HeadsOf heads_of, Index batches, Index groups, Inde
             for (float& score : scores) score *= scale;
         } else {
 #pragma unroll
-            for (int n = 0; n < Keys / 4; ++n) scores[n] = heads.score_mod(scores[n], row, lesser_of(top + warp.key_of(n), span.end - 1));
+            for (int n = 0; n < Keys / 4; ++n) scores[n] = heads.modified(scores[n], row, lesser_of(top + warp.key_of(n), span.end - 1));
         }
 #pragma unroll
         for (int n = 0; n < Keys / 4; ++n) scores[n] = top + warp.key_of(n) < span.end ? scores[n] : -INFINITE;
@@ -130,5 +130,5 @@ DEVICE void decode_attention(HeadsOf heads_of, Index batches, Index groups, Inde
     auto& partials = *dynamic_shared_memory<Partials<ValueDim, DECODE_WARPS, DECODE_ROWS>>();
     warp.store(partials.of_warps + threadIdx.x / 32 * DECODE_ROWS);
     __syncthreads();
-    partials.template merge<DECODE_WARPS, MaySplit, ZeroesNaN>(heads.out, first_row, split, kv_splits);
+    partials.template merge<DECODE_WARPS, true, ZeroesNaN>(heads.out, first_row, split, kv_splits, splits);
 }

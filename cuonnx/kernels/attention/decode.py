@@ -15,13 +15,13 @@ _ROWS = 8  # of a block
 
 def extents(heads: Heads) -> list[Dim]:
     blocks = heads.batch * heads.groups * expr.ceil_divide(heads.rows, _ROWS)
-    return [blocks, heads.keys] if heads.target.has_clusters else [blocks]
+    return [blocks, heads.keys]
 
 
 def generate(heads: Heads) -> Kernel:
     target, keys = heads.target, 32 if heads.widest <= 128 else 16
-    numbers = heads.template(keys, heads.op.zeroes_nan, target.has_clusters)
-    body = [f"decode_attention<{numbers}>({heads.arguments});"]
+    numbers = heads.template(keys, heads.op.zeroes_nan)
+    body = [f"decode_attention<{numbers}>({heads.arguments}, {heads.splits.value});"]
     bounds = f"{32 * _WARPS}, {2 if heads.widest <= 64 else 1}"
     code, sizes = (
         heads.code("attention/decode.cu", "attention_decode", bounds, body),
@@ -30,8 +30,6 @@ def generate(heads: Heads) -> Kernel:
 
     def launch_dims(capacity: Capacity) -> LaunchDims:
         blocks = capacity(sizes[0])
-        if not target.has_clusters:
-            return LaunchDims(blocks, 32 * _WARPS)
         wanted = power_of_two(-(-capacity(heads.keys) // (_WARPS * keys)))
         splits = min(MAX_KV_SPLITS, wanted, power_of_two(target.sm_count // blocks + 1) // 2) or 1
         return LaunchDims((blocks | 1) * splits, 32 * _WARPS, cluster=splits)

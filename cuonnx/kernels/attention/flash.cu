@@ -8,8 +8,8 @@
 // KV cache is read once and not once for each of them.
 //
 // A small call would leave most of the GPU idle. There, a block takes fewer queries, its warps
-// split the keys of each tile, and their results are merged at the end. Where there are clusters,
-// their blocks also split the tiles of a long KV cache (flash-decoding).
+// split the keys of each tile, and their results are merged at the end. Several
+// blocks also split the tiles of a long KV cache (flash-decoding).
 #pragma once
 #include "attention/partials.cuh"
 
@@ -118,8 +118,8 @@ struct OnlineSoftmax {
 // `KvWarps` warps take the same queries. The keys from `kv_end` on are hidden from this block, so it skips
 // them once each of its rows has seen a score above `hidden`. If it `MaySplit`, it takes every
 // `kv_splits`-th tile from `split` on; `kv_splits` is a power of two.
-template <class T, int HeadDim, int ValueDim, int Keys, bool ZeroesNaN, int KvWarps, bool MaySplit, class Heads>
-DEVICE void attend(const Heads& heads, Index kv_end, float hidden, Index first_query, int split = 0, int kv_splits = 1) {
+template <class T, int HeadDim, int ValueDim, int Keys, bool ZeroesNaN, int KvWarps, bool MaySplit, class Heads, class Split>
+DEVICE void attend(const Heads& heads, Index kv_end, float hidden, Split splits, Index first_query, int split = 0, int kv_splits = 1) {
     const auto& q = heads.q;
     const Rows<const T>&k = heads.k, &v = heads.v;
     struct Buffer {
@@ -165,7 +165,7 @@ DEVICE void attend(const Heads& heads, Index kv_end, float hidden, Index first_q
                 for (int i = 0; i < 4; ++i) {
                     const Index key = start + first + Index(lane % 4 * 2) + (n * 8 + i % 2);
                     const Index safe = all_exist ? key : lesser_of(key, k.count - 1);
-                    const float score = heads.score_mod(scores[n][i], query[i / 2], safe);
+                    const float score = heads.modified(scores[n][i], query[i / 2], safe);
                     scores[n][i] = key == safe ? score : -INFINITE;
                 }
             softmax.update(scores);
@@ -193,7 +193,7 @@ DEVICE void attend(const Heads& heads, Index kv_end, float hidden, Index first_q
     __syncthreads();
     softmax.store(shared.partials.of_warps + 16 * warp);
     __syncthreads();
-    shared.partials.template merge<KvWarps, MaySplit, ZeroesNaN>(heads.out, first_query, split, kv_splits);
+    shared.partials.template merge<KvWarps, MaySplit, ZeroesNaN>(heads.out, first_query, split, kv_splits, splits);
 }
 
 // The work of one block: a tile of the queries of one group of heads. `is_small` is for a call with few
@@ -208,7 +208,7 @@ struct AttentionBlock {
     DEVICE AttentionBlock(bool is_small, Index groups, Index queries) : is_small(is_small) {
         height = is_small ? 16 * WARPS / KV_WARPS : 16 * WARPS;
         const Index tiles = quotient(queries - 1 + height, height);
-        kv_splits = MaySplit ? gridDim.x & -gridDim.x : 1;  // The grid is an odd number of clusters.
+        kv_splits = MaySplit ? gridDim.x & -gridDim.x : 1;  // The grid is an odd number of such groups.
         const Index block = quotient(blockIdx.x, kv_splits), matrix = quotient(block, tiles);
         split = blockIdx.x - block * kv_splits;
         // The last tile comes first, because a causal mask leaves it the most work.

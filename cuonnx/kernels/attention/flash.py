@@ -13,12 +13,12 @@ from cuonnx.kernels.attention.heads import MAX_KV_SPLITS, QUERY_TILE, Heads
 
 _THREADS = 128
 _FEW_BLOCKS = 64  # up to this many, warps share queries, which makes more blocks
-_SHORT_CACHE = 6  # Up to this many tiles take less time than the barriers of a cluster would save.
+_SHORT_CACHE = 6  # Up to this many tiles take less time than splitting them would save.
 
 
 def extents(heads: Heads) -> list[Dim]:
     """Self-attention has blocks enough once it is long, so only a cache is ever split."""
-    if not (heads.target.has_clusters and heads.has_cache):
+    if not heads.has_cache:
         return [heads.tiles]
     height = QUERY_TILE * 16 // _key_tile(heads)
     small_blocks = heads.batch * heads.groups * expr.ceil_divide(heads.rows, height)
@@ -38,7 +38,8 @@ def generate(heads: Heads) -> Kernel:
         f"    {is_small}, {render(heads.groups)}, {render(heads.rows)});",
         f"if (block.batch >= {render(heads.batch)}) return;",
         *([WAIT] if heads.op.has_lengths else []),
-        f"block.run(heads_of(block.batch, block.group), {kv_end}, {LOWEST_HALF / 2}f);",
+        "const auto own = heads_of(block.batch, block.group);",
+        f"block.run(own, {kv_end}, {LOWEST_HALF / 2}f, {heads.splits.value});",
     ]
 
     def launch_dims(capacity: Capacity) -> LaunchDims:

@@ -11,8 +11,9 @@
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
-// Rows of any width in shared memory, as one Tile for each 128 bytes of them.
-template <class T, int Count, int Width>
+// Rows of any width in shared memory, as one Tile for each 128 bytes of them. They are stored in such an order that
+// a thread gets `Adjacent` neighbours among the columns of a wgmma's result, where it would get two.
+template <class T, int Count, int Width, int Adjacent = 2>
 struct WideTile {
     static constexpr int STEPS = (Width + 15) / 16, LINES = (Width + 63) / 64, LINE_BYTES = 128 * Count;
     Tile<T, Count, 64> lines[LINES];
@@ -20,17 +21,20 @@ struct WideTile {
     // Gives the offset in bytes of the 16 columns of one step.
     DEVICE static constexpr int offset(int step) { return step / 4 * LINE_BYTES + step % 4 * 32; }
 
+    // Gives the row that is stored at a position.
+    DEVICE static constexpr unsigned row_at(unsigned n) { return n - n % (4 * Adjacent) + n % 8 / 2 * Adjacent + n % (4 * Adjacent) / 8 * 2 + n % 2; }
+
     // A warpgroup starts to load `count` rows from `top` on, or as many as fit. The rest become 0.
     template <class Matrix>
     DEVICE void load_async(const Matrix& from, Index top, Index count) {
         const unsigned unit = threadIdx.x % 8, own = threadIdx.x % WARPGROUP / 8;
 #pragma unroll
         for (int first = 0; first < Count; first += 16) {
-            const T* row = from[top + Index(own) + first] + 8 * unit;
+            const T* row = from[top + Index(row_at(own)) + int(row_at(first))] + 8 * unit;
 #pragma unroll
             for (int line = 0; line < LINES; ++line)
                 if (const unsigned column = 64 * line + 8 * unit; column < 16 * STEPS)
-                    cp_async(lines[line].at(first, own, unit), row + 64 * line, first < count - Index(own) && column < Width);
+                    cp_async(lines[line].at(first, own, unit), row + 64 * line, int(row_at(first)) < count - Index(row_at(own)) && column < Width);
         }
     }
 };
@@ -115,13 +119,14 @@ struct RowStatistics {
 };
 
 // `Consumers` warpgroups take tiles of `Keys` keys. If they `HoldQueries` in registers, shared memory is read less.
-template <class T, int HeadDim, int ValueDim, int Keys, int Consumers, int Stages, bool HoldQueries, bool ZeroesNaN, bool Uneven>
+// score_mod takes vectors of `Lanes` keys, which must divide the number of keys.
+template <class T, int HeadDim, int ValueDim, int Keys, int Consumers, int Stages, bool HoldQueries, bool ZeroesNaN, bool Uneven, int Lanes>
 struct PersistentAttention {
-    static constexpr int QUERIES = 64 * Consumers, Q_STAGES = HoldQueries || HeadDim > 128 ? 1 : 2, JOBS = Q_STAGES + 2;
+    static constexpr int QUERIES = 64 * Consumers, Q_STAGES = HoldQueries || HeadDim > 128 ? 1 : 2, JOBS = Q_STAGES + 2, ADJACENT = Lanes > 2 ? Lanes : 2;
     static constexpr int PRODUCER_REGISTERS = Consumers == 2 ? 40 : 32, CONSUMER_REGISTERS = Consumers == 2 ? 232 : 160;
     using QTile = WideTile<T, QUERIES, HeadDim>;
-    using KTile = WideTile<T, Keys, HeadDim>;
-    using VTile = WideTile<T, Keys, ValueDim>;
+    using KTile = WideTile<T, Keys, HeadDim, ADJACENT>;
+    using VTile = WideTile<T, Keys, ValueDim, ADJACENT>;
     using Result = float[2 * VTile::STEPS][4];
 
     struct Shared {
@@ -286,13 +291,19 @@ struct PersistentAttention {
     // Applies score_mod to a tile that a mask touches, or that goes past the last key.
     template <class Heads>
     DEVICE static void modify(float (&scores)[Keys / 8][4], const Heads& heads, const AttentionJob& job, Index top) {
-        const Index first = top + Index(threadIdx.x % 4 * 2), keys = job.keys, last = greater_of<Index>(keys - 1, 0);
+        const Index first = quotient(top, Lanes) + Index(threadIdx.x % 4 * (ADJACENT / Lanes));
+        const Index vectors = quotient(job.keys, Lanes), last = greater_of<Index>(vectors - 1, 0);
         const Index rows[2] = {lesser_of(own_row(job, 0), heads.q.count - 1), lesser_of(own_row(job, 1), heads.q.count - 1)};
 #pragma unroll
-        for (int n = 0; n < Keys / 2; ++n) {
-            const int ahead = n / 4 * 8 + n % 2;
-            const float score = heads.score_mod(scores[n / 4][n % 4], rows[n % 4 / 2], lesser_of(first + ahead, last));
-            scores[n / 4][n % 4] = ahead < keys - first ? score : -INFINITE;
+        for (int n = 0; n < Keys / 2 / Lanes; ++n) {
+            const int half = n % 2, own = n / 2 * Lanes, ahead = KTile::row_at(own / 2 * 8 + own % 2) / Lanes;
+            const auto score = [&](int lane) -> float& { return scores[(own + lane) / 2][2 * half + (own + lane) % 2]; };
+            Pack<float, Lanes> vector;
+#pragma unroll
+            for (int lane = 0; lane < Lanes; ++lane) vector.lanes[lane] = score(lane);
+            vector = heads.score_mod(vector, rows[half], lesser_of(first + ahead, last));
+#pragma unroll
+            for (int lane = 0; lane < Lanes; ++lane) score(lane) = ahead < vectors - first ? vector.lanes[lane] : -INFINITE;
         }
     }
 

@@ -27,10 +27,11 @@ def configs(heads: Heads) -> list[Config]:
 
 
 def generate(heads: Heads, config: Config) -> Kernel:
-    numbers = heads.template(*config, heads.op.zeroes_nan, bool(heads.op.steps))
+    lanes = heads.widest_vector
+    numbers = heads.template(*config, heads.op.zeroes_nan, bool(heads.op.steps), lanes)
     body = [f"PersistentAttention<{numbers}>().run({heads.arguments});"]
     threads = _WARPGROUP * (config.consumers + 1)
-    code = heads.code("attention/flash_sm90.cu", "attention_sm90", f"{threads}, 1", body)
+    code = heads.code("attention/flash_sm90.cu", "attention_sm90", f"{threads}, 1", body, lanes)
 
     def launch_dims(capacity: Capacity) -> LaunchDims:
         return LaunchDims(min(capacity(heads.tiles), heads.target.sm_count), threads)

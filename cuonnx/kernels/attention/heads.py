@@ -7,26 +7,32 @@ from collections.abc import Iterator, Sequence
 
 from cuonnx.codegen.builder import C_TYPES, KernelBuilder, indented, literal
 from cuonnx.codegen.dedup import KernelCache
+from cuonnx.codegen.prologue import prologue_emitter
 from cuonnx.compiler.lowered_ops import Attention, Bias, Mask
 from cuonnx.compiler.passes.attention_spans import hiding_level
 from cuonnx.compiler.passes.operands import Strided, laid_out
+from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.cuda.launch import Code
 from cuonnx.ir.dtypes import FLOAT32
 from cuonnx.ir.symbolic import expr
 from cuonnx.ir.symbolic.expr import Dim, Symbol
 from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.splits import Splits
 
 QUERY_TILE = 64
-MAX_KV_SPLITS = 8  # blocks of a cluster
-_COORDINATES = ("batch", "head", "query", "key")
+MAX_KV_SPLITS = 8  # blocks
+_MAX_LANES = 8
+_COORDINATES = ("batch", "head", "query")
 
 
 class Heads:
     """An Attention as matrices. Heads that share their keys are packed into the rows of one."""
 
-    def __init__(self, x: Tensor, cache: KernelCache) -> None:
+    def __init__(self, fusion: Fusion, cache: KernelCache) -> None:
+        x = fusion.root
         assert isinstance(x.op, Attention)
-        self.x, self.op, self.target = x, x.op, cache.target
+        self.x, self.op, self.target, self._fusion = x, x.op, cache.target, fusion
+        self.splits, self.checks = Splits(cache.target), list[str]()
         q, k, v = x.args[:3]
         self.batch, heads, queries, _ = q.shape
         is_shared = isinstance(heads, int) and k.shape[1] == v.shape[1]
@@ -43,7 +49,7 @@ class Heads:
         self._builder = builder = KernelBuilder(cache.storage, [x])
         builder.variables.update((name, name) for name in (*_COORDINATES, "group"))
         self.buffers, self.render = builder.buffers, builder.index
-        self._lines = self._heads_of()
+        self._lines = {1: self._heads_of(1)}  # by the lanes of score_mod
 
     def template(self, *more: int) -> str:
         """Lists a kernel's template arguments, which begin with the type and the widths."""
@@ -57,9 +63,20 @@ class Heads:
             ["heads_of", *map(self.render, (self.batch, self.groups, self.rows)), scale]
         )
 
-    def code(self, header: str, name: str, bounds: int | str, body: Sequence[str]) -> Code:
-        """Makes a kernel, whose `body` may call `heads_of(batch, group)`."""
-        return self._builder.function(header, name, bounds, [*self._lines, *body])
+    @property
+    def widest_vector(self) -> int:
+        """The most adjacent keys for which it pays to read the masks together."""
+        has_masks = self.op.split(self.x.args).masks and not self.op.has_lengths
+        return math.gcd(_MAX_LANES, expr.gcd_of_coefficients(self.keys)) if has_masks else 1
+
+    def code(
+        self, header: str, name: str, bounds: int | str, body: Sequence[str], lanes: int = 1
+    ) -> Code:
+        """Makes a kernel, whose `body` may call `heads_of(batch, group)` and use `splits`."""
+        if lanes not in self._lines:
+            self._lines[lanes] = self._heads_of(lanes)
+        lines = [*self._lines[lanes], *body]
+        return self._builder.function(header, name, bounds, lines, 0, self.splits.parameters)
 
     @property
     def causal(self) -> Mask | None:
@@ -72,7 +89,7 @@ class Heads:
                 found = None
         return found
 
-    def _heads_of(self) -> list[str]:
+    def _heads_of(self, lanes: int) -> list[str]:
         """Emits the lambda that gives the Heads of rows.cuh."""
         x, builder, render, kind = self.x, self._builder, self.render, C_TYPES[self.x.dtype]
         (q, k, v), keys = x.args[:3], render(self.keys)
@@ -108,16 +125,30 @@ class Heads:
             *map(rows, "kv", (k, v)),
             packed_rows("out", x.permute([0, 2, 1, 3]), kind),
             *of_row(
-                "score_mod = [=](float score, Index row, Index key)", self._mod(masks, builder)
+                f"score_mod = [=](Pack<float, {lanes}> scores, Index row, Index vector)",
+                self._mod(masks, lanes),
             ),
             *of_row("span_of = [=](Index row)", self._span(bool(masks), spans, builder)),
             "return heads(q, k, v, out, score_mod, span_of);",
         ]
         return ["const auto heads_of = [=](Index batch, Index group) {", *indented(body), "};"]
 
-    def _mod(self, masks: Sequence[Tensor], builder: KernelBuilder) -> Iterator[str]:
+    def _mod(self, masks: Sequence[Tensor], lanes: int) -> Iterator[str]:
+        """Emits the statements that load or compute the masks of a vector, and apply the steps."""
+        loops, builder = ("row", "vector"), self._builder
+        emitter = prologue_emitter(self._fusion, builder, lanes, loops, self.checks)
+        key = expr.variable("vector", self.keys // lanes) * lanes + emitter.lane
+        index = (*map(expr.variable, _COORDINATES, self.x.args[0].shape[:3]), key)
+        operands = [emitter.operand(y, index).text for y in masks]
+        for_row, for_vector, for_lane = emitter.end_pass()
+        score = f"float& score = scores.lanes[{builder.index(emitter.lane)}];"
+        yield from (*for_row, *for_vector)
+        yield from emitter.each_lane([*for_lane, score, *self._steps(iter(operands), key)])
+        yield "return scores;"
+
+    def _steps(self, operands: Iterator[str], key: Dim) -> Iterator[str]:
         """Emits the statements that scale, cap, bias and mask a score before the softmax."""
-        op, operands = self.op, (_element(y, 4, builder) for y in masks)
+        op, builder = self.op, self._builder
         yield f"score *= {literal(op.scale, FLOAT32)};"
         if op.cap is not None:
             yield f"score = tanh(score) * {literal(op.cap, FLOAT32)};"
@@ -127,11 +158,10 @@ class Heads:
                 continue
             tests = [next(operands)] if step.has_operand else []
             if step.diagonal is not None:
-                tests.append(f"(key <= query + {builder.index(step.diagonal)})")
+                tests.append(f"({builder.index(key)} <= query + {builder.index(step.diagonal)})")
             seen, fill = " & ".join(tests), literal(step.fill, FLOAT32)
             operator, kept = ("+=", "0.f") if step.adds else ("=", "score")
             yield f"score {operator} {seen} ? {kept} : {fill};"
-        yield "return score;"
 
     def _span(self, has_masks: bool, spans: Tensor | None, builder: KernelBuilder) -> Iterator[str]:
         """Emits the statements that find a row's KeySpan."""

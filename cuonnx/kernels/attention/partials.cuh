@@ -1,7 +1,7 @@
 // Merges the results of the warps and the blocks that have split the keys of the same queries.
 #pragma once
 #include "attention/rows.cuh"
-#include "cluster_reduce.cuh"
+#include "splits.cuh"
 
 // The unnormalised result of one query over some of the keys.
 template <int ValueDim>
@@ -50,9 +50,12 @@ template <int ValueDim, int Warps, int Height>
 struct Partials {
     Partial<ValueDim> of_warps[Height * Warps], of_block[Height * Warps / 2];
 
-    template <int KvWarps, bool MaySplit, bool ZeroesNaN, class T, int Group>
-    DEVICE void merge(const PackedRows<T, Group>& out, Index first_query, int split, int kv_splits) {
+    // The `kv_splits` blocks of a group all take part, or else only the first.
+    template <int KvWarps, bool MaySplit, bool ZeroesNaN, class T, int Group, class Split>
+    DEVICE void merge(const PackedRows<T, Group>& out, Index first_query, int split, int kv_splits, Split splits) {
         constexpr unsigned QUERIES = Height * Warps / KvWarps, UNIT = 16 / sizeof(T), PER_ROW = ValueDim / UNIT;
+        Partial<ValueDim>* merged = of_block;
+        if constexpr (!Split::IN_CLUSTER) merged = splits.template results<Partial<ValueDim>>() + blockIdx.x * QUERIES;
         const auto each_vector = [&](auto work) {
 #pragma unroll
             for (unsigned first = 0; first < QUERIES * PER_ROW; first += 32 * Warps) {
@@ -65,20 +68,25 @@ struct Partials {
             const auto of_warp = [&](int n) { return &of_warps[n * QUERIES + query]; };
             const auto own = Merged<T>::template of<KvWarps>(KvWarps, column, of_warp);
             if (!MaySplit || kv_splits == 1) return own.template finish<ZeroesNaN>(out[first_query + query] + column);
-            own.acc.store(of_block[query].result + column);
-            if (column == 0) of_block[query].row_max = own.row_max, of_block[query].row_sum = own.row_sum;
+            own.acc.store(merged[query].result + column);
+            if (column == 0) merged[query].row_max = own.row_max, merged[query].row_sum = own.row_sum;
         });
         if constexpr (MaySplit) {
             static_assert(KvWarps >= 2, "of_block has room for half of the queries");
             if (kv_splits == 1) return;
-            cluster_sync();
-            if (split == 0)
+            const auto finish = [&](auto of_split) {
                 each_vector([&](unsigned query, unsigned column) {
-                    const auto of_split = [&](int n) { return map_shared_rank(&of_block[query], n); };
-                    const auto all = Merged<T>::template of<MAX_CLUSTER>(kv_splits, column, of_split);
+                    const auto all = Merged<T>::template of<MAX_CLUSTER>(kv_splits, column, [&](int n) { return of_split(n) + query; });
                     all.template finish<ZeroesNaN>(out[first_query + query] + column);
                 });
-            cluster_sync();  // Shared memory must last until the first block has read it.
+            };
+            if constexpr (Split::IN_CLUSTER) {
+                cluster_sync();
+                if (split == 0) finish([&](int n) { return map_shared_rank(merged, n); });
+                cluster_sync();  // Shared memory must last until the first block has read it.
+            } else if (splits.is_last(kv_splits)) {
+                finish([&](int n) { return merged + (n - split) * int(QUERIES); });
+            }
         }
     }
 };

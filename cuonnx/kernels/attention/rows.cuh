@@ -66,8 +66,8 @@ struct KeySpan {
     }
 };
 
-// The operands of one group of heads in one item of the batch. `score_mod(score, row, key)` scales and
-// masks, and `span_of(row)` gives a KeySpan.
+// The operands of one group of heads in one item of the batch. `score_mod(scores, row, vector)` scales
+// and masks a vector of adjacent keys' scores, and `span_of(row)` gives a KeySpan.
 template <class T, int Group, class ScoreMod, class SpanOf>
 struct Heads {
     PackedRows<const T, Group> q;
@@ -75,6 +75,13 @@ struct Heads {
     PackedRows<T, Group> out;
     ScoreMod score_mod;
     SpanOf span_of;
+
+    // This is for a kernel whose vectors have one lane.
+    DEVICE float modified(float score, Index row, Index key) const {
+        Pack<float, 1> one;
+        one.lanes[0] = score;
+        return score_mod(one, row, key).lanes[0];
+    }
 };
 
 template <class T, int Group, class ScoreMod, class SpanOf>

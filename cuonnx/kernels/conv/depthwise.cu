@@ -32,6 +32,7 @@ DEVICE void slide(const Images& images, Index channels, Acc identity, const Weig
     }
     pdl_wait();
     const auto at_pixel = epilogue(vector);
+    if (Images::FILLED) padding = Inputs::load(images.padding);
 
 #pragma unroll UNROLLED
     for (int tap = 0; tap < Images::TAPS; tap += TOGETHER) {
@@ -69,10 +70,10 @@ DEVICE void depthwise_conv(const Images& images, Index channels, const T* weight
 #pragma unroll
         for (int n = 0; n < Group; ++n)
             factors[n] = Pack<T, Lanes>::load(weights + (tap * Group + n) * channels + channel);
-        return [=](Acc sum, const Pack<T, Lanes>& inputs, int lane) {
+        return [=](Acc sum, const auto& inputs, int lane) {
 #pragma unroll
             for (int n = 0; n < Group; ++n)
-                sum = fma(Acc(inputs.lanes[lane / Group * Group + n]), Acc(factors[n].lanes[lane]), sum);
+                sum = multiply_add(Acc(inputs.lanes[lane / Group * Group + n]), Acc(factors[n].lanes[lane]), sum);
             return sum;
         };
     };

@@ -14,7 +14,7 @@ from cuonnx.kernels.conv.base import WindowKernel
 from cuonnx.kernels.launchable import Bindings, LaunchSpec
 from cuonnx.kernels.registry import implements
 
-_NAME = "conv_depthwise"
+_HEADER = "conv/depthwise.cu"
 _THREADS = 128
 _STRIPS = (1, 2, 4, 7)
 _LONG_STRIP = 4
@@ -26,6 +26,8 @@ _BOUNDS = f"{_THREADS}, {_BUSY // _THREADS}"
 @implements(Depthwise, Pool)
 class DepthwiseKernel(WindowKernel[int]):
     """A depthwise convolution or a pool. Its config is the number of pixels for each thread."""
+
+    name = "conv_depthwise"
 
     def __init__(self, fusion: Fusion, cache: KernelCache) -> None:
         super().__init__(fusion, cache)
@@ -59,7 +61,7 @@ class DepthwiseKernel(WindowKernel[int]):
                 types += f", {x.args[1].shape[-2]}"
             arguments = f"images, {self.builder.index(self.channels)}, {what}, epilogue"
             body = [*self.head, f"{name}<{types}>({arguments});"]
-            self._codes[config] = self.builder.function("conv/depthwise.cu", _NAME, _BOUNDS, body)
+            self._codes[config] = self.builder.function(_HEADER, self.name, _BOUNDS, body)
         return self._codes[config]
 
     def launch_spec(self, config: int, capacity: Capacity, bindings: Bindings) -> LaunchSpec:

@@ -1,31 +1,32 @@
 // A convolution as an implicit GEMM, whose operand A is never stored: row `p` is the window of output pixel `p`.
 //
-// A block takes a tile of pixels by output channels, and goes along the windows in k-tiles. Each
-// warp has 16 rows of the tile. Where tiles are too few to fill the GPU, the blocks of a cluster split K.
-// The loader, the mainloop and the epilogue are plugged in.
+// A block takes a tile of pixels by output channels, and goes along the windows in k-tiles. Where tiles
+// are too few to fill the GPU, several blocks split K. The loader, the mainloop, the way of splitting,
+// the prologue and the epilogue are plugged in. With no windows, it is a plain GEMM.
 #pragma once
-#include "cluster_reduce.cuh"
 #include "conv/loaders.cuh"
 #include "conv/mainloops.cuh"
+#include "splits.cuh"
 
 // The constants of a layer. Its channels are those of one group.
 // An epilogue takes `Lanes` of them, and `Batch` pixels at once.
-template <class Accumulator, int Groups, int Inputs, int Outputs, int Lanes, int Batch, bool ConstantWeights>
+template <class Accumulator, class WeightType, int Groups, int Inputs, int Outputs, int Lanes, int Batch, bool ConstantWeights, bool MaySplit>
 struct Layer {
     using Acc = Accumulator;
+    using Weight = WeightType;
     static constexpr int GROUPS = Groups, INPUTS = Inputs, OUTPUTS = Outputs, LANES = Lanes, BATCH = Batch;
-    static constexpr bool CONSTANT_WEIGHTS = ConstantWeights;
+    static constexpr bool CONSTANT_WEIGHTS = ConstantWeights, MAY_SPLIT = MaySplit;
 };
 
-template <class Layer, class Loader, int BlockN, class Images, class Mainloop, class Epilogue>
-DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int split_k, const Epilogue& epilogue) {
+template <class Layer, class Loader, int BlockN, class Copies, class Images, class Mainloop, class Split, class Prologue, class Epilogue>
+DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int split_k, Split splits, const Prologue& prologue, const Epilogue& epilogue) {
     using T = typename Images::Element;
     using Acc = typename Layer::Acc;
     constexpr int BLOCK_M = Loader::BLOCK_M, STAGES = Loader::STAGES, THREADS = 2 * BLOCK_M, LANES = Layer::LANES;
     constexpr int ACROSS = (Layer::OUTPUTS + BlockN - 1) / BlockN, GRAINS = Loader::K_TILES / Loader::GRAIN;
-    constexpr bool MAY_SPLIT = Mainloop::SPLITS_K && GRAINS > 1;
+    constexpr bool MAY_SPLIT = Layer::MAY_SPLIT && GRAINS > 1, IN_CLUSTER = MAY_SPLIT && Split::IN_CLUSTER;
     struct Stages {
-        Tile<T, BlockN, 128 / sizeof(T)> weights[STAGES];
+        Tile<typename Layer::Weight, BlockN, 128 / sizeof(T)> weights[STAGES];
         typename Loader::Shared pixels;
     };
     struct Shared {
@@ -43,19 +44,20 @@ DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int sp
     const int first_k_tile = GRAINS * split / split_k * Loader::GRAIN, k_tiles = GRAINS * (split + 1) / split_k * Loader::GRAIN - first_k_tile;
     Loader loader(images, shared.stages.pixels, tile / ACROSS / Layer::GROUPS, first_k_tile, k_tiles);
     if (loader.is_spare()) return;
+    Copies of_pixels, of_weights;
     const auto load_weights = [&](int k_tile, unsigned stage, unsigned phase) {
-        mainloop.template load<THREADS>(shared.stages.weights[stage], shared.barriers[stage], phase, group * Layer::OUTPUTS + left, loader.column(k_tile));
+        mainloop.template load<THREADS>(shared.stages.weights[stage], shared.barriers[stage], phase, group * Layer::OUTPUTS + left, loader.column(k_tile), of_weights);
     };
 
     if (!Layer::CONSTANT_WEIGHTS) pdl_wait();
 #pragma unroll 1
     for (int k_tile = 0; k_tile < STAGES && k_tile < k_tiles; ++k_tile) {
         mainloop.init(shared.barriers[k_tile], THREADS / 32);
-        load_weights(k_tile, k_tile, 0);
+        load_weights(k_tile, k_tile, 0), of_weights.land();
     }
     loader.locate(group);
     if (Layer::CONSTANT_WEIGHTS) pdl_wait();
-    loader.start();
+    loader.start(of_pixels);
 
     // In the epilogue a thread keeps to one vector of channels.
     constexpr int VECTORS = BlockN / LANES, ROWS = THREADS / VECTORS;
@@ -69,25 +71,28 @@ DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int sp
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
         const auto refill = [&] {
-            loader.refill(k_tile, previous);
+            loader.refill(k_tile, previous, of_pixels);
             const int next = k_tile + STAGES - 1;
             if (Loader::K_TILES > STAGES && k_tile > 0 && next < k_tiles) load_weights(next, previous, state.phase + (state.stage > 0));
         };
-        const auto& pixels = loader.operand(k_tile, state.stage);
+        const auto& pixels = loader.operand(k_tile, state.stage, prologue);
         mainloop.template multiply<Loader::STEPS>(acc, pixels, shared.stages.weights[state.stage], shared.barriers[state.stage], state.phase, refill);
-        cp_async_commit();
+        of_pixels.land(), of_weights.land(), cp_async_commit();
         previous = state.stage;
     }
     cp_async_wait<0>();
+    if constexpr (MAY_SPLIT && !IN_CLUSTER)
+        if (split_k > 1 && !splits.sum_in_last_block(acc, split_k)) return;
     __syncthreads();
-    store_accumulators<BlockN>(shared.acc, acc);
-    if constexpr (MAY_SPLIT) split_k > 1 ? cluster_sync() : __syncthreads();
+    store_accumulators<BlockN, Mainloop::tall(BlockN)>(shared.acc, acc);
+    if constexpr (IN_CLUSTER) split_k > 1 ? cluster_sync() : __syncthreads();
     else __syncthreads();
 
-    // Each block of the cluster finishes a share of the rows.
-    const int first_row = BLOCK_M * split / split_k + threadIdx.x / VECTORS, end_row = lesser_of<int>(BLOCK_M * (split + 1) / split_k, loader.rows());
+    // Each block of a cluster finishes a share of the rows.
+    const auto share = [&](int n) { return IN_CLUSTER ? BLOCK_M * (split + n) / split_k : BLOCK_M * n; };
+    const int first_row = share(0) + threadIdx.x / VECTORS, end_row = lesser_of<int>(share(1), loader.rows());
     if (threadIdx.x < ROWS * VECTORS && left + column < Layer::OUTPUTS) {
-        if constexpr (MAY_SPLIT)
+        if constexpr (IN_CLUSTER)
 #pragma unroll 1
             for (int row = first_row; split_k > 1 && row < end_row; row += ROWS)
 #pragma unroll 1
@@ -100,6 +105,6 @@ DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int sp
             store_pixels<BATCH>(at_pixel, pixel, [&](int n) { return Pack<Acc, LANES>::load(&shared.acc[row + n * ROWS][column]); });
         }
     }
-    if constexpr (MAY_SPLIT)
+    if constexpr (IN_CLUSTER)
         if (split_k > 1) cluster_sync();  // Shared memory must last until the other blocks have read it.
 }

@@ -48,23 +48,20 @@ class ConvPattern:
         return ConvPointers(address(self.result), first, address(weights.base), *optional)
 
 
-def match_conv(fusion: Fusion) -> ConvPattern | None:
-    """Matches a Fusion's convolution alone, whatever its epilogue is."""
-    anchor = fusion.anchor
-    if not (anchor and isinstance(anchor.op, TiledConv)) or anchor.dtype == FLOAT64:
-        return None
+def _suits_libraries(anchor: Tensor) -> bool:
+    if anchor.dtype == FLOAT64 or anchor.dtype != anchor.args[0].dtype:
+        return False
     view, (*sizes, channels) = laid_out(anchor.args[0]), anchor.args[0].shape
     steps = [step for step, size in zip(view.strides, sizes, strict=False) if size != 1]
-    if not all(nonnegative(step - channels) for step in steps):
-        return None  # Its pixels overlap, repeat or run backwards.
-    return ConvPattern(fusion.root, anchor, None, relu=False)
+    # Otherwise its pixels overlap, repeat or run backwards.
+    return all(nonnegative(step - channels) for step in steps)
 
 
 def match_conv_bias_act(fusion: Fusion, storage: Mapping[Tensor, DType]) -> ConvPattern | None:
     """Matches a whole Fusion, if its epilogue is no more than a bias, a residual and Relu."""
-    if not (plain := match_conv(fusion)):
+    anchor, x = fusion.anchor, _unshaped(fusion.root)
+    if not (anchor and _suits_libraries(anchor)) or fusion.prologue:
         return None
-    anchor, x = plain.convolution, _unshaped(fusion.root)
     clipped = [y for y, limit in both_orders(x, "max") if limit.scalar == 0]
     x = _unshaped(clipped[0]) if clipped else x
     residual = None

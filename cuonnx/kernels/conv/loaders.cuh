@@ -6,6 +6,8 @@
 #include "conv/window.cuh"
 #include "smem_tile.cuh"
 
+struct NoPrologue {};
+
 // Gathers each k-tile on its own, so it takes any window. A tile is adjacent pixels, and may span images.
 template <class Layer, class Images, int BlockM, int Stages>
 struct GatherLoader {
@@ -13,7 +15,8 @@ struct GatherLoader {
     static constexpr int BLOCK_M = BlockM, STAGES = Stages, UNIT = 16 / sizeof(T), GRAIN = 1;
     static constexpr int UNITS_IN_TAP = (Layer::INPUTS + UNIT - 1) / UNIT, UNITS = Images::TAPS * UNITS_IN_TAP;
     static constexpr int K_TILES = (UNITS + 7) / 8, STEPS = K_TILES > 1 ? 4 : (UNITS + 1) / 2;
-    static constexpr int SHORT_UNIT = Layer::INPUTS * sizeof(T) % 16;  // bytes in the last of a tap, unless it is whole
+    // These are the bytes in the last unit of a tap, if it must be cut short: its weights are 0, but a float may be NaN.
+    static constexpr int SHORT_UNIT = is_float<typename Layer::Acc> ? Layer::INPUTS * sizeof(T) % 16 : 0;
     static constexpr bool WHOLE_K_TILES = UNITS_IN_TAP % 8 == 0 && SHORT_UNIT == 0;
     static constexpr int AHEAD = K_TILES > Stages ? Stages - 1 : Stages;  // k-tiles that are in flight
     using Shared = Tile<T, BlockM, 8 * UNIT>[Stages];
@@ -35,30 +38,49 @@ struct GatherLoader {
     DEVICE int rows() const { return lesser_of<Index>(BlockM, images.pixels() - top); }
     DEVICE Pixel pixel(int row, int end) const { return {top + lesser_of(row, end - 1), row < end}; }
 
+    DEVICE Index own_pixel(int n) const { return lesser_of<Index>(top + warp_top + own_row + 4 * n, images.pixels() - 1); }
+
     DEVICE void locate(int group) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
-            corners[n] = images.corner(lesser_of<Index>(top + warp_top + own_row + 4 * n, images.pixels() - 1));
+            corners[n] = images.corner(own_pixel(n));
             corners[n].offset += group * Layer::INPUTS + (WHOLE_K_TILES ? unit * UNIT : 0);
         }
     }
 
-    DEVICE void start() const {
+    template <class Copies>
+    DEVICE void start(Copies& copies) const {
 #pragma unroll 1
         for (int k_tile = 0; k_tile < AHEAD; ++k_tile) {
-            if (k_tile < count) load(k_tile, k_tile);
-            cp_async_commit();
+            if (k_tile < count) load(k_tile, k_tile, copies);
+            copies.land(), cp_async_commit();
         }
     }
 
-    DEVICE const auto& operand(int, unsigned stage) const {
+    DEVICE const auto& operand(int, unsigned stage, NoPrologue) const {
         cp_async_wait<AHEAD - 1>();
         return shared[stage];
     }
 
-    DEVICE void refill(int k_tile, unsigned free_stage) const { if (K_TILES > Stages) load(k_tile + AHEAD, free_stage); }
+    // A matrix may have a prologue (see codegen/prologue.py), which each thread applies to the units that it has copied.
+    template <class Prologue>
+    DEVICE const auto& operand(int k_tile, unsigned stage, const Prologue& prologue) const {
+        const int vector = (first + k_tile) * 8 + unit;
+        const auto at_row = prologue(lesser_of(vector, UNITS - 1));
+        cp_async_wait<AHEAD - 1>();
+#pragma unroll
+        for (int n = 0; n < 4 && (UNITS % 8 == 0 || vector < UNITS); ++n) {
+            T* const own = shared[stage].at(warp_top, own_row + 4 * n, unit);
+            at_row(own_pixel(n), Pack<T, UNIT>::load(own)).store(own);
+        }
+        return shared[stage];
+    }
 
-    DEVICE void load(int k_tile, unsigned stage) const {
+    template <class Copies>
+    DEVICE void refill(int k_tile, unsigned free_stage, Copies& copies) const { if (K_TILES > Stages) load(k_tile + AHEAD, free_stage, copies); }
+
+    template <class Copies>
+    DEVICE void load(int k_tile, unsigned stage, Copies& copies) const {
         // Where taps are whole k-tiles, the tap is the same for all threads, and the unit is in `corners`.
         const unsigned along = (first + k_tile) * 8 + (WHOLE_K_TILES ? 0 : unit);
         const unsigned channel = along % UNITS_IN_TAP * UNIT;
@@ -70,9 +92,9 @@ struct GatherLoader {
             const Place at = corners[n] + step;
             const bool present = exists & images.holds(at);
             T* to = shared[stage].at(warp_top, own_row + 4 * n, unit);
-            const T* from = images.first + Index(at.offset + channel);
-            if constexpr (SHORT_UNIT == 0) cp_async<(Images::TAPS > 1)>(to, from, present);
-            else cp_async_partial(to, from, !present ? 0 : channel + UNIT > Layer::INPUTS ? SHORT_UNIT : 16);
+            const Index offset = at.offset + channel;
+            if constexpr (SHORT_UNIT == 0) images.template copy<(Images::TAPS > 1)>(copies, n, to, offset, present);
+            else cp_async_partial(to, images.first + offset, !present ? 0 : channel + UNIT > Layer::INPUTS ? SHORT_UNIT : 16);
         }
     }
 };
@@ -136,7 +158,7 @@ struct PatchLoader {
         }
     }
 
-    DEVICE void start() const { load(first / GRAIN), cp_async_commit(); }
+    DEVICE void start(AsyncCopies) const { load(first / GRAIN), cp_async_commit(); }
 
     struct Operand {
         const T (*own)[UNIT];
@@ -150,24 +172,25 @@ struct PatchLoader {
         }
     };
 
-    DEVICE Operand operand(int k_tile, unsigned) const {
+    DEVICE Operand operand(int k_tile, unsigned, NoPrologue) const {
         const unsigned n = first + k_tile, chunk = CHUNKS > 1 ? n / GRAIN : 0, within = n - chunk * GRAIN;
         if (within == 0) cp_async_wait<0>(), __syncthreads();
         return {shared.patches[chunk % 2] + own, shared.steps[within], within == GRAIN - 1};
     }
 
-    DEVICE void refill(int k_tile, unsigned) const {
+    DEVICE void refill(int k_tile, unsigned, AsyncCopies) const {
         const unsigned n = first + k_tile;
         if (CHUNKS > 1 && n % GRAIN == 0 && k_tile + GRAIN < count) load(n / GRAIN + 1);
     }
 
     DEVICE void load(unsigned chunk) const {
+        AsyncCopies copies;
 #pragma unroll 2
         for (unsigned n = threadIdx.x; n < PIXELS * UNITS_IN_TAP; n += 2 * BlockM) {
             const unsigned number = n / UNITS_IN_TAP, unit = n % UNITS_IN_TAP;
             const Place step = place<LINES, COLUMNS>(number), at = corner + images.placed(step.z, step.y, step.x);
             const bool present = images.z.has(at.z) & images.y.has(at.y) & images.x.has(at.x);
-            cp_async(shared.patches[chunk % 2][number * PITCH + unit], images.first + Index(at.offset + (8 * chunk + unit) * UNIT), present);
+            images.template copy<false>(copies, 0, shared.patches[chunk % 2][number * PITCH + unit], at.offset + (8 * chunk + unit) * UNIT, present);
         }
     }
 

@@ -13,6 +13,7 @@ from cuonnx.compiler.target import Target
 from cuonnx.ir.symbolic.bounds import Capacity
 from cuonnx.ir.symbolic.expr import Dim, ceil_divide, hint, product
 from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.splits import Splits
 
 _BLOCK_K_BYTES = 128
 _STAGE_BYTES = 96 << 10  # of one block, so that two fit on an SM of sm_90, and one elsewhere
@@ -23,6 +24,7 @@ _SPLITS_K = (1, 2, 3, 4, 6, 8)
 _MIN_FILL = 0.7  # of the rows of a patch's tile that are pixels, on average
 _MIN_REUSE = 2  # times that the windows of a tile read each pixel of its patch
 _MAX_CONFIGS = 5
+_MMA_SLOWNESS, _SIMT_SLOWNESS = 1.5, 6  # of a k-tile, beside wgmma's
 _MAX_SLOWDOWN = 1.5  # that is estimated for a config that autotuning still tries
 
 
@@ -55,14 +57,18 @@ class Tiling:
         assert isinstance(x.op, TiledConv)
         self._x, self._op, self._target = x, x.op, target
         self.outputs = int(x.shape[-1]) // x.op.groups
-        self._k_tiles = -(-int(x.args[1].shape[1]) * x.dtype.itemsize // _BLOCK_K_BYTES)
-        self._pixel_bytes = int(x.args[0].shape[-1]) // x.op.groups * x.dtype.itemsize
+        dtype = x.args[0].dtype
+        self._k_tiles = -(-int(x.args[1].shape[1]) * dtype.itemsize // _BLOCK_K_BYTES)
+        self._pixel_bytes = int(x.args[0].shape[-1]) // x.op.groups * dtype.itemsize
         is_chunked = self._pixel_bytes % _BLOCK_K_BYTES == 0
         self._chunks = self._pixel_bytes // _BLOCK_K_BYTES if is_chunked else 1
-        self._has_mma = target.allows_tensor_cores(x.dtype)
-        self._has_wgmma = self._has_mma and target.mma == "wgmma"
+        has_mma = target.allows_tensor_cores(dtype)
+        self._has_wgmma = has_mma and target.mma == "wgmma"
+        self._slowness = 1 if self._has_wgmma else _MMA_SLOWNESS if has_mma else _SIMT_SLOWNESS
+        # Doubles, and floats for which the user has turned TF32 off, get one small kernel.
+        self.is_main_path = has_mma or (dtype.itemsize <= 4 and not target.has_ampere_mma)
         small, large = DEFAULT_TILES
-        default = self._patches(PATCH_TILES[:1], hint) or self._fitted([large] * self._has_mma)
+        default = self._patches(PATCH_TILES[:1], hint) or self._fitted([large] * self.is_main_path)
         self.defaults = [*dict.fromkeys([*self._fitted([small]), *default])]
 
     def default(self, capacity: Capacity) -> Config:
@@ -70,7 +76,7 @@ class Tiling:
 
     def contenders(self, exact: Capacity) -> list[Config]:
         """Lists the configs that may be fastest, with the best of each loader among them."""
-        if not self._has_mma:
+        if not self.is_main_path:
             return []
         tiles = self._fitted(DEFAULT_TILES + TUNED_TILES + WGMMA_TILES * self._has_wgmma)
         ranked = self._ranked([*tiles, *self._patches(PATCH_TILES, exact)], exact)
@@ -102,13 +108,16 @@ class Tiling:
         usable = self._target.sm_count * (1 if split_k <= 2 else 0.85)  # Clusters leave some idle.
         load, grains = -(-self.blocks(config, capacity) // usable), self._grains(config.tile)
         k_tiles = -(-grains // split_k) * self._k_tiles / grains
-        busy = load * height * (k_tiles * (width + (80 if box else 140)) * 1e-5 + width * 1e-4)
+        step = (width + (80 if box else 140)) * 1e-5 * self._slowness
+        busy = load * height * (k_tiles * step + width * 1e-4)
         waiting = -(-load // config.tile.occupancy) * (k_tiles * 0.25 + bool(box))
         return busy + waiting + (1.3 + load * height * width * 3e-5) * (split_k > 1)
 
     def _ranked(self, tiles: Iterable[Tile], capacity: Capacity) -> list[Config]:
         def may_split(tile: Tile, n: int) -> bool:
-            return self._has_wgmma and 2 * n <= self._k_tiles and n <= self._grains(tile)
+            is_long = self.is_main_path and 2 * n <= self._k_tiles and n <= self._grains(tile)
+            groups, each = self.blocks(Config(tile, 1), capacity), 4 * tile.height * tile.width
+            return is_long and Splits(self._target).fits(groups, n, each)
 
         configs = [Config(x, n) for x in tiles for n in _SPLITS_K if n == 1 or may_split(x, n)]
         return sorted(configs, key=lambda config: self.microseconds(config, capacity))

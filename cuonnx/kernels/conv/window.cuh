@@ -35,24 +35,33 @@ struct Place {
 };
 
 // Channels-last images of three axes. Those with fewer have axes of length 1 in front.
-template <class T, class Z, class Y, class X>
+// If they are `Filled`, their padding is not 0 but the zero point of their integers.
+template <class T, class Z, class Y, class X, bool Filled>
 struct Images {
     using Element = T;
     using Deep = Z;
     using Down = Y;
     using Across = X;
     static constexpr int LINES = Z::TAPS * Y::TAPS, TAPS = LINES * X::TAPS;
+    static constexpr bool FILLED = Filled;
     const T* first;
     Index count, pitch;
     Z z;
     Y y;
     X x;
+    const T* padding;  // 16 bytes of it, if they are filled
 
     DEVICE Index pixels() const { return count * z.outputs * y.outputs * x.outputs; }
     DEVICE bool holds(const Place& at) const { return z.holds(at.z) & y.holds(at.y) & x.holds(at.x); }
 
     DEVICE Place placed(Index deep, Index down, Index across) const {
         return {deep, down, across, deep * z.pitch + down * y.pitch + across * x.pitch};
+    }
+
+    // Starts the n-th of a thread's `copies`, which takes 16 bytes from `offset` on, or else padding.
+    template <bool KeepInL1, class Copies>
+    DEVICE void copy(Copies& copies, int n, T* to, Index offset, bool present) const {
+        copies.template start<KeepInL1>(n, to, Filled && !present ? padding : first + offset, Filled || present);
     }
 
     // Gives the place where the window of an output pixel begins.

@@ -2,16 +2,16 @@
 //
 // As in weight_only.cu, the weights are dequantised in registers and are the operand A, 16 columns to a warp.
 // But the activations pass through shared memory, so that all warps share them. Where tiles are too few to
-// fill the GPU, the blocks of a cluster split K.
+// fill the GPU, several blocks split K.
 #pragma once
-#include "cluster_reduce.cuh"
 #include "gemm/weights.cuh"
 #include "smem_tile.cuh"
+#include "splits.cuh"
 #include "wgmma_columns.cuh"
 
 // A block takes M rows. `Parts` is as in weight_only.cu.
-template <int K, int N, int Parts, int M, bool UsesWgmma, bool MaySplit, class T, class Epilogue, class Weights, class... Siblings>
-DEVICE void dequantizing_gemm(int split_k, Rows<const T> a, Epilogue epilogue, const Weights& weights, const Siblings&... siblings) {
+template <int K, int N, int Parts, int M, bool UsesWgmma, class Split, class T, class Epilogue, class Weights, class... Siblings>
+DEVICE void dequantizing_gemm(int split_k, Split splits, Rows<const T> a, Epilogue epilogue, const Weights& weights, const Siblings&... siblings) {
     constexpr int THREADS = 256, COLUMNS = 128, WIDTH = COLUMNS / Parts, STAGES = 4;
     constexpr int BLOCK_K = 64, K_TILES = (K + BLOCK_K - 1) / BLOCK_K, VECTOR = Weights::VECTOR, VECTORS = BLOCK_K / VECTOR;
     union Shared {
@@ -21,7 +21,6 @@ DEVICE void dequantizing_gemm(int split_k, Rows<const T> a, Epilogue epilogue, c
     Shared& shared = *dynamic_shared_memory<Shared>();
 
     // The rows come first, so that blocks which run together read the same weights.
-    if (!MaySplit) split_k = 1;
     const unsigned tile = blockIdx.x / split_k, split = blockIdx.x - tile * split_k;
     const unsigned down = gridDim.x / split_k / ((N + WIDTH - 1) / WIDTH), own = threadIdx.x / 32 * 16, quad = threadIdx.x % 32 / 4;
     const Index top = tile % down * M, left = tile / down * WIDTH;
@@ -79,15 +78,18 @@ DEVICE void dequantizing_gemm(int split_k, Rows<const T> a, Epilogue epilogue, c
             }
         }
     }
+    if constexpr (!Split::IN_CLUSTER)
+        if (split_k > 1 && !splits.sum_in_last_block(acc, split_k)) return;
     __syncthreads();
 #pragma unroll
     for (int n = 0; n < M / 2; ++n) shared.acc[n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2][own + n % 4 / 2 * 8 + quad] = acc[n / 4][n % 4];
-    if constexpr (MaySplit) split_k > 1 ? cluster_sync() : __syncthreads();
+    if constexpr (Split::IN_CLUSTER) split_k > 1 ? cluster_sync() : __syncthreads();
     else __syncthreads();
 
-    // Each block of the cluster finishes a share of the rows.
-    const int rows = lesser_of<Index>(M, a.count - top), first_row = rows * split / split_k, end_row = rows * (split + 1) / split_k;
-    if constexpr (MaySplit)
+    // Each block of a cluster finishes a share of the rows.
+    const int rows = lesser_of<Index>(M, a.count - top);
+    const int first_row = Split::IN_CLUSTER ? rows * split / split_k : 0, end_row = Split::IN_CLUSTER ? rows * (split + 1) / split_k : rows;
+    if constexpr (Split::IN_CLUSTER)
         if (split_k > 1) {
             for (int row = first_row + threadIdx.x / 32; row < end_row; row += THREADS / 32) sum_in_cluster<4>(&shared.acc[row][threadIdx.x % 32 * 4], split_k);
             cluster_sync();  // Shared memory must also last until the other blocks have read it.

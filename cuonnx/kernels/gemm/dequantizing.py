@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from cuonnx.cuda.launch import Code, LaunchDims
+from cuonnx.cuda.protocol import Backend
 from cuonnx.kernels.gemm.weight_operands import WeightOperands
 from cuonnx.kernels.launchable import Candidate, LaunchSpec
+from cuonnx.kernels.splits import Splits
 
 _NAME = "gemm_dequantizing"
 _THREADS = 256
@@ -18,23 +20,25 @@ _SPLITS_K = (8, 6, 4, 3, 2, 1)
 
 
 def default_code(operands: WeightOperands, rows: int) -> Code:
-    features = operands.target.mma == "wgmma", operands.target.has_clusters
-    call = operands.call("dequantizing_gemm", _height(operands, rows), *features) + "split_k, "
-    return operands.code("gemm/dequantizing.cu", _NAME, f"{_THREADS}, 2", call, "Int64 split_k")
+    splits, uses_wgmma = Splits(operands.target), operands.target.mma == "wgmma"
+    call = operands.call("dequantizing_gemm", _height(operands, rows), uses_wgmma)
+    call, leading = f"{call}split_k, {splits.value}, ", ["Int64 split_k", *splits.parameters]
+    return operands.code("gemm/dequantizing.cu", _NAME, f"{_THREADS}, 2", call, *leading)
 
 
-def candidates(operands: WeightOperands, rows: int) -> list[Candidate]:
+def candidates(operands: WeightOperands, rows: int, backend: Backend) -> list[Candidate]:
     """Lists a candidate for the three most splits of K at which all blocks still run at once."""
-    target = operands.target
-    tiles = -(-rows // _height(operands, rows)) * -(-operands.n * operands.parts // _COLUMNS)
-    most = min(2 * target.sm_count // tiles, operands.k // _MIN_K) if target.has_clusters else 1
+    splits, height = Splits(operands.target), _height(operands, rows)
+    tiles = -(-rows // height) * -(-operands.n * operands.parts // _COLUMNS)
+    most = max(min(2 * operands.target.sm_count // tiles, operands.k // _MIN_K), 1)
 
     def launches(split_k: int) -> list[LaunchSpec]:
-        code, dims = default_code(operands, rows), LaunchDims(tiles * split_k, _THREADS, 1, split_k)
-        return [LaunchSpec(code, dims, operands.buffers, [split_k])]
+        dims = LaunchDims(tiles * split_k, _THREADS, cluster=splits.cluster(split_k))
+        leading = [split_k, *splits.arguments(split_k, backend)]
+        return [LaunchSpec(default_code(operands, rows), dims, operands.buffers, leading)]
 
-    splits = [n for n in _SPLITS_K if n <= max(most, 1)][:3]
-    return [Candidate(f"{_NAME} split_k={n}", partial(launches, n)) for n in splits]
+    counts = [n for n in _SPLITS_K if n <= most and splits.fits(tiles, n, 4 * height * _COLUMNS)]
+    return [Candidate(f"{_NAME} split_k={n}", partial(launches, n)) for n in counts[:3]]
 
 
 def _height(operands: WeightOperands, rows: int) -> int:

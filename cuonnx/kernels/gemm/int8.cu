@@ -52,8 +52,8 @@ DEVICE void int8_gemm(Rows<const A> a, Rows<const B> b, int* result, Index batch
                 stage.b.load_b(b_fragment, own_left + 8 * n, step);
 #pragma unroll
                 for (int m = 0; m < QUARTER / 16; ++m) {
-                    mma(A(), B(), acc[m][n], a_fragments[m], b_fragment[0], b_fragment[1]);
-                    mma(A(), B(), acc[m][n + 1], a_fragments[m], b_fragment[2], b_fragment[3]);
+                    mma(Bytes<A, B>(), acc[m][n], a_fragments[m], b_fragment[0], b_fragment[1]);
+                    mma(Bytes<A, B>(), acc[m][n + 1], a_fragments[m], b_fragment[2], b_fragment[3]);
                 }
             }
         }

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
 from cuonnx.codegen.dedup import KernelCache
 from cuonnx.compiler.lowered_ops import Linear, is_weight_gemm
-from cuonnx.compiler.passes.operands import can_pad_rows, matrix
+from cuonnx.compiler.passes.operands import aligned_rows, can_pad_rows, contiguous, matrix
 from cuonnx.compiler.schedule.fusion import Fusion
+from cuonnx.compiler.target import Target
 from cuonnx.cuda.launch import Code
 from cuonnx.cuda.problems import GemmPointers, GemmProblem, Layout
 from cuonnx.cuda.protocol import Backend
 from cuonnx.ir.symbolic.bounds import Bounds
-from cuonnx.ir.symbolic.expr import product
+from cuonnx.ir.symbolic.expr import Dim, product
+from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.conv.implicit_gemm import ImplicitGemm
 from cuonnx.kernels.gemm import library, pingpong_sm90, simt, splitk_sm90, weight_only
 from cuonnx.kernels.gemm.weight_operands import WeightOperands
 from cuonnx.kernels.launchable import Bindings, Candidate, Candidates, Launchable
@@ -22,6 +26,7 @@ from cuonnx.kernels.sequence import KernelSequence
 
 _MAX_ALGORITHMS = 8  # of cuBLASLt
 _MAX_WEIGHT_ONLY = 3  # configs
+_MAX_TILED = 3
 _UNKNOWN_PEAK = 1e14  # FLOP/s
 # With so many weights and so few rows, as in a decoder's step, the weight-only GEMM is the default.
 _STREAMING_WEIGHTS = 1 << 22
@@ -41,12 +46,14 @@ class Gemm(Launchable):
         suits = weight_only.suits(x, cache.target)
         self._weight_only = WeightOperands(fusion, cache) if suits else None
         self._streams_weights = suits and int(x.args[1].size) >= _STREAMING_WEIGHTS
-        # Every other kernel leaves the epilogue to one that works in place on the result.
-        self._unfused_epilogue = KernelSequence()
+        self._tiled = functools.cache(functools.partial(ImplicitGemm, fusion, cache))
+        self._may_tile = fusion.parts == 1 and _suits_implicit_gemm(x, cache.target)
+        # Every other kernel leaves the epilogue to a launch of its own, in place where that fits.
+        self._unfused_epilogue, result = KernelSequence(), fusion.scratch or fusion.root
         if fusion.anchor:
-            epilogue = cache.generate(fusion.without_anchor()).with_buffers({x: fusion.root})
+            epilogue = cache.generate(fusion.without_anchor()).with_buffers({x: result})
             self._unfused_epilogue = KernelSequence(epilogue)
-        self._operands = [fusion.root, *(arg.base for arg in x.args)]  # as in GemmPointers
+        self._operands = [result, *(arg.base for arg in x.args)]  # as in GemmPointers
         self._matrices = [m for m in map(matrix, x.args[:2]) if m]  # The compiler laid both out.
         self.buffers = [*self._operands, *self._unfused_epilogue.buffers]
         self.checks = self._unfused_epilogue.checks
@@ -90,6 +97,7 @@ class Gemm(Launchable):
             yield from map(with_epilogue, best)
             yield from fused[ahead:]
             yield from streaming[leading:]
+            yield from self._tiled_candidates(problem.m, bindings)
             if best:
                 others = library.candidates(problem, pointers, backend, _MAX_ALGORITHMS)[1:]
                 yield from map(with_epilogue, others)
@@ -102,6 +110,15 @@ class Gemm(Launchable):
         dtype, flops = self._x.dtype, 2 * math.prod(map(bounds.exact, self._batch_n_k))
         peak = backend.properties.peak(dtype, on_tensor_cores=self._target.is_low_precision(dtype))
         return sum(map(bounds.capacity, self.padded_rows)) * flops / (peak or _UNKNOWN_PEAK)
+
+    def _tiled_candidates(self, m: int, bindings: Bindings) -> Iterator[Candidate]:
+        """Lists configs of the implicit GEMM, which fuses epilogues and splits K on any GPU."""
+
+        def rows(_: Dim) -> int:
+            return m
+
+        configs = self._tiled().configs(rows)[:_MAX_TILED] if self._may_tile else []
+        return (self._tiled().candidate(config, rows, bindings) for config in configs)
 
     def _resolve(self, bindings: Bindings) -> tuple[GemmProblem, GemmPointers]:
         """Puts in the sizes and addresses of one bucket."""
@@ -117,3 +134,12 @@ class Gemm(Launchable):
         (batch, n, k), (a, b) = map(bounds.exact, self._batch_n_k), layouts
         options = (len(pointers) == 4, op.gelu, self._has_weights, op.alpha)
         return GemmProblem(x.dtype, batch, m, n, k, a, b, *options), GemmPointers(*pointers)
+
+
+def _suits_implicit_gemm(x: Tensor, target: Target) -> bool:
+    """True for aligned operands and dense weights, on a GPU that lacks Hopper's own GEMMs."""
+    if not (is_weight_gemm(x) and target.allows_tensor_cores(x.dtype)) or target.mma == "wgmma":
+        return False
+    a, weights = x.args[0], x.args[1].transposed
+    is_whole = int(a.shape[1]) * x.dtype.itemsize % 16 == 0
+    return is_whole and aligned_rows(a) is a and contiguous(weights) is weights

@@ -13,8 +13,9 @@ from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.compiler.target import Target
 from cuonnx.cuda.launch import Code, LaunchDims, TmaDescriptor
 from cuonnx.cuda.problems import GemmPointers, GemmProblem
-from cuonnx.ir.dtypes import DType
+from cuonnx.ir.dtypes import DType, computed
 from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels import mma
 from cuonnx.kernels.gemm.splitk_sm90 import supports, supports_tma
 from cuonnx.kernels.launchable import Candidate, LaunchSpec
 
@@ -22,7 +23,7 @@ _NAME = "gemm_pingpong_sm90"
 _BLOCK_M = 128
 _THREADS = 384
 _SHORT_K = 1024
-_STORE_BYTES = 64  # of a row of the result, which four threads store together
+_LEAST_BYTES = 512  # along K; a shorter GEMM of bytes is faster as a convolution
 
 
 class Config(NamedTuple):
@@ -32,11 +33,6 @@ class Config(NamedTuple):
     def tiles(self, m: int, n: int) -> int:
         """Counts the tiles of the result. Those of one cluster count as one."""
         return -(-m // (_BLOCK_M * self.cluster)) * -(-n // self.block_n)
-
-    def suits(self, dtype: DType, m: int, n: int, target: Target) -> bool:
-        """True if it can compute this result, and would keep at least half of the GPU busy."""
-        busy = 2 * self.tiles(m, n) * self.cluster >= target.sm_count
-        return busy and supports(dtype, target) and n * dtype.itemsize % _STORE_BYTES == 0
 
 
 _DEFAULT = Config(128, 2)
@@ -50,13 +46,16 @@ class PingpongGemm:
         self._fusion, self._target = fusion, target
         self._x = fusion.anchor or fusion.root
         self._builder = KernelBuilder(storage, fusion.writes)
+        self._builder.headers += mma.wgmma_headers(self._x)
+        self._lanes = mma.epilogue_lanes(fusion, storage)
         self._codes: dict[Config, Code] = {}
 
     def is_default(self, m: int) -> bool:
-        """True if it beats cuBLASLt untuned, which is when the epilogue is much of the work."""
-        x = self._x
-        has_much_epilogue = bool(self._fusion.anchor) and int(x.args[0].shape[1]) <= _SHORT_K
-        return has_much_epilogue and _DEFAULT.suits(x.dtype, m, int(x.shape[1]), self._target)
+        """True if it is the best guess. It beats cuBLASLt where much of the work is epilogue."""
+        fusion, k = self._fusion, int(self._x.args[0].shape[1])
+        has_much_epilogue = bool(fusion.anchor) and k <= _SHORT_K * fusion.parts
+        is_faster = k >= _LEAST_BYTES if mma.takes_bytes(self._x) else has_much_epilogue
+        return is_faster and self._suits(_DEFAULT, m)
 
     def precompiled(self) -> list[Code]:
         most = m if isinstance(m := self._x.shape[0], int) else sys.maxsize
@@ -68,18 +67,27 @@ class PingpongGemm:
         return [
             Candidate(f"{_NAME} {config}", functools.partial(launches, config))
             for config in (_CONFIGS if supports_tma(problem, target) else ())
-            if config.suits(problem.dtype, problem.m, problem.n, target)
+            if self._suits(config, problem.m)
         ]
+
+    def _suits(self, config: Config, m: int) -> bool:
+        """True if it can compute the result, and would keep at least half of the GPU busy."""
+        n, target = int(self._x.shape[1]), self._target
+        busy = 2 * config.tiles(m, n) * config.cluster >= target.sm_count
+        is_whole = n % (4 * self._lanes * self._fusion.parts) == 0  # Four threads store together.
+        return busy and is_whole and supports(self._x.args[0].dtype, target)
 
     @functools.cached_property
     def _epilogue(self) -> Sequence[str]:
-        return generate_epilogue(self._fusion, self._builder, 16 // self._x.dtype.itemsize).lines
+        return generate_epilogue(self._fusion, self._builder, self._lanes).lines
 
     def _code(self, config: Config) -> Code:
         if config not in self._codes:
             x, (m, n), shared_bytes = self._x, self._x.shape, self._target.max_shared_bytes
-            numbers = (x.args[0].shape[1], n, config.block_n, shared_bytes, config.cluster)
-            types = ", ".join([C_TYPES[x.dtype], *map(str, numbers)])
+            kinds = mma.operands(x), C_TYPES[x.args[0].dtype], C_TYPES[computed(x.dtype)]
+            sizes = x.args[0].shape[1], n // self._fusion.parts, self._fusion.parts, self._lanes
+            numbers = (*sizes, config.block_n, shared_bytes, config.cluster)
+            types = ", ".join([*kinds, *map(str, numbers)])
             call = f"pingpong_gemm<{types}>(a, weights, {self._builder.index(m)}, epilogue);"
             maps = [f"const __grid_constant__ TensorMap {name}" for name in ("a", "weights")]
             self._codes[config] = self._builder.function(
@@ -91,9 +99,9 @@ class PingpongGemm:
         self, problem: GemmProblem, pointers: GemmPointers, config: Config
     ) -> list[LaunchSpec]:
         dtype, m, n, k = problem.dtype, problem.m, problem.n, problem.k
-        share, interleave = config.block_n // config.cluster, 16 // dtype.itemsize
+        share = config.block_n // max(config.cluster, self._fusion.parts)
         a = TmaDescriptor(dtype, pointers.a, m, k, problem.a.pitch, _BLOCK_M)
-        b = TmaDescriptor(dtype, pointers.b, n, k, problem.b.pitch, share, interleave)
+        b = TmaDescriptor(dtype, pointers.b, n, k, problem.b.pitch, share, self._lanes)
         clusters = min(config.tiles(m, n), self._target.sm_count // config.cluster)
         dims = LaunchDims(clusters * config.cluster, _THREADS, cluster=config.cluster)
         code = self._code(config)  # Generating it is what collects the buffers.

@@ -43,7 +43,7 @@ class QuantizedGemm(Launchable):
             if rows <= weight_only.MAX_ROWS:
                 yield from weight_only.candidates(self._operands, rows)
             if rows > weight_only.MAX_ROWS // 2:
-                yield from dequantizing.candidates(self._operands, rows)
+                yield from dequantizing.candidates(self._operands, rows, bindings.backend)
 
         return Candidates((self._default_code(rows), rows), generate)
 

@@ -44,6 +44,12 @@ DEVICE float erf_for_halves(float x) {
     return a < 0.01f ? 1.1283792f * x : far;
 }
 
+template <class T>
+DEVICE T multiply_add(T a, T b, T c) {
+    if constexpr (is_float<T>) return fma(a, b, c);
+    else return wrapping(a) * wrapping(b) + wrapping(c);
+}
+
 template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 DEVICE float sigmoid_for_halves(float x) { return quick_reciprocal(1.f + quick_exp2(x * -1.44269504f)); }
 
@@ -94,6 +100,22 @@ template <class To, class From>
 DEVICE To same_bits(From from) {
     union { From from; To to; } both{from};
     return both.to;
+}
+
+// Gives the code of the nearest finite float8_e4m3fn. Where ptx.cuh has an instruction, that is preferred.
+template <class T>
+DEVICE unsigned char to_float8(T x) {
+    const float size = fminf(fabs(x), 448.f);
+    const int exponent = greater_of<int>(same_bits<unsigned>(size) >> 23, 121);
+    // The steps include the leading 1, so rounding up carries into the exponent.
+    const int code = (exponent - 121) * 8 + int(rint(size * __uint_as_float(257 - exponent << 23)));
+    return x != x ? 0x7f : code | same_bits<unsigned>(x) >> 24 & 0x80;
+}
+
+// A code's bits are those of a Half with a smaller exponent.
+DEVICE float from_float8(unsigned char code) {
+    const unsigned short bits = (code & 0x80) << 8 | (code & 0x7f) << 7;
+    return (code & 0x7f) == 0x7f ? NOT_A_NUMBER : same_bits<Half>(bits) * 256.f;
 }
 
 template <class T>

@@ -1,5 +1,5 @@
 // The instructions that plain C++ cannot express. The tests replace this file, cluster.cuh, tma.cuh
-// and wgmma.cuh to run all the other CUDA source on a CPU. No CUDA header is included, so NVRTC is
+// and those of wgmma to run all the other CUDA source on a CPU. No CUDA header is included, so NVRTC is
 // enough. The HAS_ macros come from the Target.
 #pragma once
 
@@ -74,8 +74,9 @@ DEVICE void cp_async_partial(void* shared, const void* global, int bytes) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
                  ::"r"(smem_address(shared)), "l"(global), "r"(bytes) : "memory");
 #else
-    *static_cast<uint4*>(shared) = bytes == 16 ? *static_cast<const uint4*>(global) : uint4{};
-    for (int n = 0; n < bytes % 16; ++n) static_cast<char*>(shared)[n] = static_cast<const char*>(global)[n];
+    const uint4 all = bytes ? *static_cast<const uint4*>(global) : uint4{};
+    const auto kept = [=](unsigned word, int first) { return word & __funnelshift_lc(~0u, 0, 8 * max(bytes - first, 0)); };
+    *static_cast<uint4*>(shared) = {kept(all.x, 0), kept(all.y, 4), kept(all.z, 8), kept(all.w, 12)};
 #endif
 }
 
@@ -135,7 +136,25 @@ DEVICE float quick_reciprocal(float x) {
     return x;
 }
 
+#if HAS_FP8
+DEVICE unsigned char to_float8(float x) {
+    unsigned short codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(codes) : "f"(x));
+    return codes;
+}
+#endif
+
+#if HAS_VECTOR_ATOMICS
+DEVICE void atomic_add(float* at, const float (&x)[4]) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(at), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+}
+#endif
+
 // The rest needs tensor cores. Turing's take only Half and bytes.
+
+// These name the operands of an MMA where their types do not: two kinds of integers, or the codes of float8_e4m3fn.
+template <class A, class B> struct Bytes {};
+struct Float8 {};
 
 DEVICE unsigned to_tf32(float x) {
     unsigned bits;
@@ -195,10 +214,11 @@ LDMATRIX(ldmatrix_trans, ".trans")
 MMA(Half, "m16n8k16", "f16")
 MMA(BFloat16, "m16n8k16", "bf16")
 MMA(float, "m16n8k8", "tf32")
+MMA(Float8, "m16n8k32", "e4m3")
 
 // Does the same for 8-bit integers, each operand signed or not. The accumulators wrap.
 #define MMA_OF_BYTES(A, B, OPERANDS)                                                                    \
-    DEVICE void mma(A, B, int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {              \
+    DEVICE void mma(Bytes<A, B>, int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {       \
         asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." OPERANDS ".s32 "                          \
                      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                            \
                      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                                   \
@@ -215,7 +235,7 @@ DEVICE void mma(Half, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsign
 }
 
 #define MMA_OF_BYTES(A, B, OPERANDS)                                                                    \
-    DEVICE void mma(A, B, int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {              \
+    DEVICE void mma(Bytes<A, B>, int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {       \
         _Pragma("unroll") for (int n = 0; n < 4; ++n)                                                   \
             asm volatile("mma.sync.aligned.m8n8k16.row.col.s32." OPERANDS ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
                          : "+r"(c[n % 2 * 2]), "+r"(c[n % 2 * 2 + 1])                                   \

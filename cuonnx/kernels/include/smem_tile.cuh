@@ -22,8 +22,8 @@ DEVICE unsigned operand(unsigned bits) {
 }
 
 // Writes this thread's part of the upper (0) or lower (1) row of some mma results, side by side.
-template <int Width, class T, int N>
-DEVICE void store_row(T* row, const T (&results)[N][4], int half) {
+template <int Width, class T>
+DEVICE void store_row(T* row, const T (*results)[4], int half) {
 #pragma unroll
     for (int n = 0; n < Width / 8; ++n) {
         Pack<T, 2> two;
@@ -33,13 +33,50 @@ DEVICE void store_row(T* row, const T (&results)[N][4], int half) {
     }
 }
 
-// Writes the mma results of a block, in which each warp has 16 rows, to a matrix in shared memory.
-template <int Width, class T, int Pitch, int N>
+// The part of a block's result that one warp has. `Tall` warps stand side by side, each with 16 * Tall rows.
+template <int BlockN, int Tall>
+struct WarpTile {
+    static constexpr int TALL = Tall, WIDTH = BlockN / Tall, GROUPS = WIDTH / 8;
+    DEVICE static unsigned top() { return threadIdx.x / 32 / Tall * Tall * 16; }
+    DEVICE static unsigned left() { return threadIdx.x / 32 % Tall * WIDTH; }
+};
+
+// Writes the mma results of a block to a matrix in shared memory.
+template <int Width, int Tall = 1, class T, int Pitch, int N>
 DEVICE void store_accumulators(T (*to)[Pitch], const T (&acc)[N][4]) {
+    using Warp = WarpTile<Width, Tall>;
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-        store_row<Width>(to[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half], acc, half);
+    for (int n = 0; n < 2 * Tall; ++n)
+        store_row<Warp::WIDTH>(to[Warp::top() + threadIdx.x % 32 / 4 + 8 * n] + Warp::left(), acc + n / 2 * Warp::GROUPS, n % 2);
 }
+
+// Copies of 16 bytes into shared memory, or of zeros if the source is not `present`. A thread numbers its own.
+struct AsyncCopies {
+    template <bool KeepInL1 = false>
+    DEVICE void start(int, void* to, const void* from, bool present) const { cp_async<KeepInL1>(to, from, present); }
+    DEVICE void land() const {}
+};
+
+// The same without cp.async. The copies wait in registers until they `land`, so that other work hides their latency.
+template <int Most>
+struct RegisterCopies {
+    Pack<unsigned, 4> held[Most];
+    unsigned* places[Most] = {};
+
+    template <bool = false>
+    DEVICE void start(int n, void* to, const void* from, bool present) {
+        places[n] = static_cast<unsigned*>(to), held[n] = {};
+        if (present) held[n] = Pack<unsigned, 4>::load(static_cast<const unsigned*>(from));
+    }
+
+    DEVICE void land() {
+#pragma unroll
+        for (int n = 0; n < Most; ++n) {
+            if (places[n]) held[n].store(places[n]);
+            places[n] = nullptr;
+        }
+    }
+};
 
 // Rows in shared memory, in lines of 128 bytes. Each row has the 16-byte units of a line in
 // another order, which spreads a column over all the banks. This is the 128-byte swizzle that TMA
@@ -55,8 +92,8 @@ struct Tile {
     DEVICE const T* at(int eights, unsigned rest, unsigned unit) const { return units[eights + rest][unit ^ rest % 8]; }
 
     // Starts to load the tile at (`top`, `left`) of a matrix of `columns`. Elements outside it become 0.
-    template <int Threads>
-    DEVICE void load_async(const Rows<const T>& from, Index top, Index left = 0, Index columns = Width) {
+    template <int Threads, class Copies = AsyncCopies>
+    DEVICE void load_async(const Rows<const T>& from, Index top, Index left = 0, Index columns = Width, Copies&& copies = {}) {
         constexpr unsigned PER_ROW = PADDED / UNIT, UNITS = Count * PER_ROW;
 #pragma unroll
         for (unsigned first = 0; first < UNITS; first += Threads) {
@@ -67,7 +104,7 @@ struct Tile {
             const int eights = EVEN ? first / PER_ROW : 0, row = eights + n / PER_ROW, column = n % PER_ROW * UNIT;
             const bool present = row < from.count - top && column < columns - left;
             const T* source = present ? from[top] + left + row * from.pitch + column : from.first;
-            cp_async(at(eights, n / PER_ROW, n % PER_ROW), source, present);
+            copies.start(first / Threads, at(eights, n / PER_ROW, n % PER_ROW), source, present);
         }
     }
 

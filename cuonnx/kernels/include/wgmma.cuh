@@ -11,7 +11,11 @@ template <int Total> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc
 
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-#define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+// wgmma_bytes.cuh defines these three anew for integers.
+#define ACC float
+#define HELD "+f"
+#define SIGNS ", 1, 1"
+#define FOUR(n) HELD(c[n][0]), HELD(c[n][1]), HELD(c[n][2]), HELD(c[n][3])
 #define SIXTEEN(n) FOUR(n), FOUR(n + 1), FOUR(n + 2), FOUR(n + 3)
 #define THIRTY_TWO(n) SIXTEEN(n), SIXTEEN(n + 4)
 #define FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
@@ -25,6 +29,7 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 
 // Keeps the compiler from moving the work on some registers past this point, either way.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
+DEVICE void pin(int& x) { asm volatile("" : "+r"(x)); }
 DEVICE void pin(unsigned& x) { asm volatile("" : "+r"(x)); }
 
 template <class T, int N>
@@ -55,9 +60,9 @@ DEVICE UInt64 smem_descriptor(const void* tile, unsigned offset = 0, unsigned to
 // Unless it `Adds`, a wgmma overwrites c. Both operands begin `offset` bytes into their Tiles.
 #define WGMMA(TYPE, OPERANDS, OPTIONS, WIDTH, PLACES, ...)                                              \
     template <bool Adds = true>                                                                         \
-    DEVICE void wgmma(TYPE, float (&c)[WIDTH / 8][4], const void* a, const void* b, int a_offset = 0, int b_offset = 0) { \
+    DEVICE void wgmma(TYPE, ACC (&c)[WIDTH / 8][4], const void* a, const void* b, int a_offset = 0, int b_offset = 0) { \
         asm volatile(                                                                                   \
-            "wgmma.mma_async.sync.aligned.m64n" #WIDTH OPERANDS " " PLACES ", 1, 1" OPTIONS ";"         \
+            "wgmma.mma_async.sync.aligned.m64n" #WIDTH OPERANDS " " PLACES SIGNS OPTIONS ";"            \
             : __VA_ARGS__                                                                               \
             : "l"(smem_descriptor(a, a_offset)), "l"(smem_descriptor(b, b_offset)), "n"(int(Adds)));    \
     }
@@ -80,14 +85,14 @@ WGMMAS(float, "k8.f32.tf32.tf32", "")
                        "n"(int(Adds)), "n"(int(ToNext > 0)));
 #define WGMMA_FROM_REGISTERS(TYPE, OPERANDS, OPTIONS)                                                   \
     template <int Width, bool Adds = true, int ToNext = 0>                                              \
-    DEVICE void wgmma(TYPE, float (*c)[4], const unsigned (&a)[4], const void* b, int offset) {         \
+    DEVICE void wgmma(TYPE, ACC (*c)[4], const unsigned (&a)[4], const void* b, int offset) {           \
         static_assert(Width % 16 == 0 && Width <= 128 && Width != 80 && Width != 112);                  \
-        OF_WIDTH(16, OPERANDS, "{" FIRST_8 "}, {%8,%9,%10,%11}, %12, %13, 1, 1" OPTIONS(", %14"), FOUR(0), FOUR(1)) \
-        OF_WIDTH(32, OPERANDS, "{" FIRST_16 "}, {%16,%17,%18,%19}, %20, %21, 1, 1" OPTIONS(", %22"), SIXTEEN(0)) \
-        OF_WIDTH(48, OPERANDS, "{" FIRST_24 "}, {%24,%25,%26,%27}, %28, %29, 1, 1" OPTIONS(", %30"), SIXTEEN(0), FOUR(4), FOUR(5)) \
-        OF_WIDTH(64, OPERANDS, "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1" OPTIONS(", %38"), THIRTY_TWO(0)) \
-        OF_WIDTH(96, OPERANDS, "{" FIRST_32 "," NEXT_16 "}, {%48,%49,%50,%51}, %52, %53, 1, 1" OPTIONS(", %54"), THIRTY_TWO(0), SIXTEEN(8)) \
-        OF_WIDTH(128, OPERANDS, "{" FIRST_64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1" OPTIONS(", %70"), THIRTY_TWO(0), THIRTY_TWO(8)) \
+        OF_WIDTH(16, OPERANDS, "{" FIRST_8 "}, {%8,%9,%10,%11}, %12, %13" SIGNS OPTIONS(", %14"), FOUR(0), FOUR(1)) \
+        OF_WIDTH(32, OPERANDS, "{" FIRST_16 "}, {%16,%17,%18,%19}, %20, %21" SIGNS OPTIONS(", %22"), SIXTEEN(0)) \
+        OF_WIDTH(48, OPERANDS, "{" FIRST_24 "}, {%24,%25,%26,%27}, %28, %29" SIGNS OPTIONS(", %30"), SIXTEEN(0), FOUR(4), FOUR(5)) \
+        OF_WIDTH(64, OPERANDS, "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, %37" SIGNS OPTIONS(", %38"), THIRTY_TWO(0)) \
+        OF_WIDTH(96, OPERANDS, "{" FIRST_32 "," NEXT_16 "}, {%48,%49,%50,%51}, %52, %53" SIGNS OPTIONS(", %54"), THIRTY_TWO(0), SIXTEEN(8)) \
+        OF_WIDTH(128, OPERANDS, "{" FIRST_64 "}, {%64,%65,%66,%67}, %68, %69" SIGNS OPTIONS(", %70"), THIRTY_TWO(0), THIRTY_TWO(8)) \
     }
 #define WITH(TEXT) TEXT
 #define WITHOUT(TEXT)

@@ -12,11 +12,15 @@ DEVICE void fill(T* out, Index count, T value) {
     each_in_grid(count, [&](Index n) { out[n] = value; });
 }
 
-template <class T, class Atomic>
-DEVICE void scatter(T* out, const T* rows, const Int64* places, Index count, Index width, Atomic combine) {
-    each_in_grid(count * width, [&](Index n) {
-        const Index row = quotient(n, width);
-        combine(out + Index(places[row]) * width + (n - row * width), rows[n]);
+// `rows` and `places` are prologues; see codegen/prologue.py. Only a sum of floats may have several lanes.
+template <int Lanes, class T, class Rows, class Places, class Atomic>
+DEVICE void scatter(T* out, Rows rows, Places places, Index count, Index width, Atomic combine) {
+    const Index vectors = quotient(width, Lanes);
+    each_in_grid(count * vectors, [&](Index n) {
+        const Index row = quotient(n, vectors), vector = n - row * vectors;
+        T* const at = out + Index(places(0)(row).lanes[0]) * width + vector * Lanes;
+        if constexpr (Lanes > 1) atomic_add(at, rows(vector)(row).lanes);
+        else combine(at, rows(vector)(row).lanes[0]);
     });
 }
 

@@ -12,6 +12,7 @@ from cuonnx.compiler import partition
 from cuonnx.compiler.partition import Stage, Tier
 from cuonnx.compiler.passes.autocast import Precision, autocast
 from cuonnx.compiler.passes.determinism import make_deterministic
+from cuonnx.compiler.passes.float8 import quantize_gemms
 from cuonnx.compiler.passes.renumber import renumber
 from cuonnx.errors import Fail
 from cuonnx.ir.evaluator import Constants
@@ -51,7 +52,7 @@ class Specializer:
     @property
     def identity(self) -> list[object]:
         """All that its results depend on besides the model."""
-        precision = (p := self._settings.precision) and (p.dtype.name, sorted(p.exempt))
+        precision = (p := self._settings.precision) and (p.dtype.name, sorted(p.exempt), p.float8)
         return [self._backend and self._backend.target, self._settings.deterministic, precision]
 
     def reset(self) -> None:
@@ -64,8 +65,11 @@ class Specializer:
             outputs, symbols = [*work.values()], None
             if is_late:
                 outputs, symbols = renumber(outputs)
-            if self._settings.precision and work is segment.work:
-                outputs = autocast(outputs, self._settings.precision)
+            if (precision := self._settings.precision) and work is segment.work:
+                outputs = autocast(outputs, precision)
+                # Without tensor cores for it, float8 would only add error. NumPy shows that error.
+                if precision.float8 and (not self._backend or self._backend.target.has_fp8):
+                    outputs = quantize_gemms(outputs, precision)
             if self._settings.deterministic and best == Tier.COMPILED:
                 outputs = make_deterministic(outputs)
             stages, keys = partition.split(outputs, best)

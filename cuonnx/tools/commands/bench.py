@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from argparse import ArgumentTypeError, Namespace
 
-from cuonnx.api.ort.providers import CPU
+from cuonnx.api.ort.providers import CPU, PRECISIONS
 from cuonnx.api.session import InferenceSession
 from cuonnx.benchmarking.report import check_matplotlib
-from cuonnx.benchmarking.sweep import PRECISIONS, benchmark
+from cuonnx.benchmarking.sweep import benchmark
 from cuonnx.ir.dtypes import Array
 from cuonnx.tools import sweeps
 from cuonnx.tools.arguments import Commands, add_output_file, amount
@@ -22,14 +22,16 @@ def add_to(commands: Commands) -> None:
         dest="precisions",
         action="extend",
         type=_precisions,
-        metavar="fp32,fp16,bf16",
+        metavar=",".join(PRECISIONS),
         help="one or several (default: fp32)",
     )
     own.set_defaults(precision=None)
     does = "time a model beside onnxruntime"
     command = commands.add("bench", does, _main, own, printing_arguments())
     command.add_argument("--seconds", type=amount, default=2, help="for each row (default: 2)")
-    command.add_argument("--tolerance", type=amount, help="relative (default: 0.01; 0.08 in bf16)")
+    command.add_argument(
+        "--tolerance", type=amount, help="relative (default: 0.01; 0.08 in bf16; 0.16 in fp8)"
+    )
     add_output_file(command, "--plot", "draw latency and throughput", ".png", ".svg", ".pdf")
 
 

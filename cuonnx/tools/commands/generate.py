@@ -49,7 +49,7 @@ def add_to(commands: Commands) -> None:
         ("--stop-token-ids", _ids, "2,7", "stop after any of these; '' is none"),
     ):
         settings.add_argument(flag, type=kind, metavar=value, help=meaning)
-    command.add_argument("--precision", choices=["fp32", "fp16", "bf16"], default="fp32")
+    command.add_argument("--precision", choices=providers.PRECISIONS, default="fp32")
     command.add_argument("--cpu", action="store_true", help="use NumPy even if there is a GPU")
     command.add_argument("--json", action="store_true", help="print the result as JSON at the end")
 

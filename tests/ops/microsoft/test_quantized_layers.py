@@ -56,7 +56,7 @@ def test_an_optimised_and_quantised_bert_agrees(tier, tmp_path):
     for lengths in [(5,), (9, 3)]:
         assert distance(session, path, bert_feeds(*lengths)) < 5e-3
     assert trace_count(session) == 1
-    assert tier != "compiled" or "Int8Gemm" in launches(session)
+    assert tier != "compiled" or "TiledConv" in launches(session)
 
 
 @pytest.mark.parametrize("columns", [(), (24,)], ids=str)
