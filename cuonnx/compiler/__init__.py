@@ -17,6 +17,7 @@ from cuonnx.compiler.passes import (
     prologues,
     quantized,
     reductions,
+    requantizing,
     upsampling,
     views,
 )
@@ -34,7 +35,7 @@ def compile_plan(
 
     `is_resident` is true of a constant that an earlier Plan has stored.
     """
-    outputs = quantized.round_quickly(rewrite(outputs, lambda x, _: quantized.lower(x, target)))
+    outputs = requantizing.simplify(rewrite(outputs, lambda x, _: quantized.lower(x, target)))
     outputs = rewrite(outputs, lambda x, _: packing.keep_packed(x, target) or views.shorten(x))
     outputs = rewrite(outputs, lambda x, uses: attention.fuse(x, uses, target))
     outputs = attention_spans.add_spans(outputs, target)

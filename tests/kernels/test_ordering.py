@@ -1,4 +1,4 @@
-"""The kernels of scans, scatters and sorts, given to the real compiler."""
+"""The kernels of scans, scatters and sorts: they compile, and select from long rows."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from cuonnx.compiler.target import Target
 from cuonnx.cuda import nvrtc
 from cuonnx.runtime.memory import batched_copy
 from tests.double import CpuBackend
-from tests.support import normal, open_session, parse
+from tests.support import assert_close, normal, open_session, parse
 
 KINDS = {"float": "f4", "double": "f8", "float16": "f2", "int8": "i1", "int64": "i8"}
 
@@ -64,3 +64,17 @@ def test_nms_compiles_and_a_fixed_short_length_needs_no_merge_or_carry(loaded):
     open_session(parse(model), double=True).run(None, feeds)
     assert {code.name for code in loaded} == {"sort_tiles", "nms", "within_tiles", "search"}
     assert_compile(loaded)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "order"),
+    [((2, 270_001), 7, "random"), ((270, 2100), 256, "ties"), ((1, 530_000), 1, "rising")],
+)
+def test_a_small_k_of_many_keys_is_selected_in_long_runs(shape, k, order):
+    x = np.random.default_rng(0).standard_normal(shape, "f4")
+    x = {"random": x, "ties": x.round(), "rising": np.sort(x)}[order]
+    x[0, 4::99_999] = np.nan if order == "random" else x[0, 0]
+    text = "g (float[R,N] x, int64[1] k) => (float[] y, int64[] at) { y, at = TopK(x, k) }"
+    feeds = {"x": x, "k": np.array([k])}
+    results = (open_session(text, tier).run(["at"], feeds)[0] for tier in ("compiled", "numpy"))
+    assert_close(*results)

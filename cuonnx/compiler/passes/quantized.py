@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from cuonnx.compiler.passes.matching import operands_of
 from cuonnx.compiler.passes.memoize import memoized, values_of
 from cuonnx.compiler.target import Target
-from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dequantized import Dequantized, dequantized
-from cuonnx.ir.dtypes import FLOAT32, INT32, limits
+from cuonnx.ir.dtypes import FLOAT32, INT32
 from cuonnx.ir.extern.conv_pool import Conv, IntegerConv, Pool
-from cuonnx.ir.extern.quantized import BYTES, IntegerMatMul, integer_convolve, integer_matmul
-from cuonnx.ir.functions import clamp
+from cuonnx.ir.extern.quantized import integer_convolve, integer_matmul
 from cuonnx.ir.symbolic.expr import product
 from cuonnx.ir.symbolic.indexing import repeats
-from cuonnx.ir.tensor import Tensor, as_tensor, make
+from cuonnx.ir.tensor import Tensor, make
 
 _MAX_PRODUCTS = (2**31 - 1) // 255**2  # whose sum always fits in an int32
 _MIN_FLOAT8_GROUP = 16  # channels
-_ROUNDER = 1.5 * 2**23  # Its last bit counts 1, and so does that of any sum with a byte.
 
 
 @dataclass(frozen=True)
@@ -46,44 +42,6 @@ def lower(x: Tensor, target: Target) -> Tensor | None:
     if isinstance(x.op, Conv):
         return _convolved(x, x.op, a, b)
     return _multiplied(x, a, b) if x.rank == 2 else None
-
-
-def round_quickly(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Spares the epilogue of an integer GEMM the slow instructions of QuantizeLinear.
-
-    It rounds by an addition, which is exact. It also multiplies by the scale's reciprocal, which
-    may move a value on the border of two steps, as the exact sums of the GEMM may anyway.
-    """
-    after = set[Tensor]()
-
-    def change(old: Tensor, x: Tensor) -> Tensor:
-        is_next = not (isinstance(old.op, p.ExternOp) or after.isdisjoint(old.args))
-        if is_next or isinstance(old.op, IntegerConv | IntegerMatMul):
-            after.add(old)
-        return (is_next and _requantized(x)) or x
-
-    return graph.rebuild(outputs, change)
-
-
-def _requantized(x: Tensor) -> Tensor | None:
-    """Rewrites what `to_integers` has made, if `x` is that."""
-    if not (isinstance(x.op, p.Cast) and x.op.source == FLOAT32 and x.dtype in BYTES):
-        return None
-    try:
-        raised, most = operands_of(x.args[0], "min")
-        shifted, least = operands_of(raised, "max")
-        rounded, zero = operands_of(shifted, "add") or (shifted, as_tensor(0, FLOAT32))
-        (steps,) = operands_of(rounded, "rint")
-    except ValueError:
-        return None
-    (bottom, top), offset = limits(x.dtype), zero.scalar
-    if (least.scalar, most.scalar) != (bottom, top) or offset is None or offset % 1:
-        return None
-    if (pair := operands_of(steps, "div")) and 1e-30 < (pair[1].scalar or 0) < 1e30:
-        steps = pair[0] * (1 / pair[1])
-    return (
-        (clamp(steps, bottom - offset, top - offset) + _ROUNDER).bitcast(INT32) + int(offset)
-    ).cast(x.dtype)
 
 
 def _pooled(x: Tensor, op: Pool, a: Dequantized) -> Tensor | None:

@@ -2,7 +2,8 @@
 //
 // A block sorts a tile in shared memory. Longer rows then take up to three merges, each of as many
 // runs as it needs to finish in three: an element finds its rank by a search in every other run.
-// A run is cut to the places that are wanted, which makes a small k cheap.
+// A run is cut to the places that are wanted, which makes a small k cheap. For such a k and many keys,
+// a block reads a longer run, and sorts only those keys that beat the k-th best so far.
 #pragma once
 #include "common.cuh"
 #include "grid_stride.cuh"
@@ -11,6 +12,7 @@ namespace sorting {
 
 constexpr int TILE = 1024;  // a block has half as many threads
 constexpr int ONE_MERGE = 6, TWO_MERGES = 36;  // the most tiles that they are used for
+constexpr int SMALL_K = TILE / 4, ENOUGH_RUNS = 256, LONGEST_RUN = 64;  // The last counts tiles.
 
 // Keys are known by their number among those of all rows.
 template <class T>
@@ -36,11 +38,13 @@ struct Keys {
 
 // A row of the result holds the wanted places, and two spare rows that the merges take turns in.
 struct Plan {
-    Index length, wanted, tiles;
+    Index length, wanted, first_run, tiles;  // A tile gives the wanted places of a first run.
     int merges;
 
-    DEVICE Plan(Index length, Index wanted)
-        : length(length), wanted(wanted), tiles((length + TILE - 1) / TILE),
+    DEVICE Plan(Index rows, Index length, Index wanted)
+        : length(length), wanted(wanted),
+          first_run(TILE * (wanted <= SMALL_K && length > TILE ? clamp<Index>(rows * length / (TILE * ENOUGH_RUNS), 1, LONGEST_RUN) : 1)),
+          tiles(quotient(length + first_run - 1, first_run)),
           merges((tiles > 1) + (tiles > ONE_MERGE) + (tiles > TWO_MERGES)) {}
 
     // Gives the offset of a row after some merges.
@@ -56,29 +60,14 @@ struct Plan {
     }
 };
 
-// A bitonic network. Short rows share a tile, each padded to a power of two.
 template <class T>
-DEVICE void sort_tiles(Int64* out, const T* in, Index rows, Index length, Index parts, Index wanted, bool descending) {
-    __shared__ T heads[TILE];
-    __shared__ Index numbers[TILE];  // -1 for padding, which comes last
-    const Keys<T> keys{in, parts, descending};
-    const Plan plan(length, wanted);
-    const int span = power_of_two(lesser_of<Index>(length, TILE)), rows_per_tile = TILE / span;
-    const Index jobs = quotient(rows + rows_per_tile - 1, rows_per_tile) * plan.tiles;
+struct KeyTile {
+    T heads[TILE];
+    Index numbers[TILE];  // -1 for padding, which comes last
+    int count;            // of the keys that have asked for a slot
 
-    for (Index job = blockIdx.x; job < jobs; job += gridDim.x) {
-        const Index group = quotient(job, plan.tiles), first = (job - group * plan.tiles) * TILE;
-        const auto each_slot = [&](auto work) {
-            for (int slot = threadIdx.x; slot < TILE; slot += TILE / 2) {
-                const Index row = group * rows_per_tile + slot / span, place = first + (slot & (span - 1));
-                work(slot, row, place, row < rows && place < length);
-            }
-        };
-        each_slot([&](int slot, Index row, Index place, bool real) {
-            numbers[slot] = real ? row * length + place : -1;
-            heads[slot] = keys.head(real ? numbers[slot] : 0);
-        });
-        __syncthreads();
+    // Sorts each `span` keys, a power of two, by a bitonic network.
+    DEVICE void sort(const Keys<T>& keys, int span) {
         for (int size = 2; size <= span; size *= 2) {
             for (int step = size / 2; step > 0; step /= 2) {
                 // Mirroring the first step lets every comparison have the same direction.
@@ -91,8 +80,73 @@ DEVICE void sort_tiles(Int64* out, const T* in, Index rows, Index length, Index 
                 __syncthreads();
             }
         }
+    }
+
+    // Leaves the first `wanted` of the keys from `first` to `end` in order. Whenever the tile is full, it drops the rest.
+    DEVICE void select(const Keys<T>& keys, Index first, Index end, int wanted) {
+        constexpr int LOADS = 4;
+        T limit = {};
+        Index limit_number = -1;
+        if (threadIdx.x == 0) count = 0;
+        __syncthreads();
+        for (Index base = first; base < end; base += LOADS * TILE / 2) {
+            const auto number = [&](int n) { return base + n * TILE / 2 + Index(threadIdx.x); };
+            T own[LOADS];
+            unsigned waiting = 0;
+#pragma unroll
+            for (int n = 0; n < LOADS; ++n) own[n] = keys.head(lesser_of(number(n), end - 1)), waiting |= (number(n) < end) << n;
+            for (;;) {
+#pragma unroll
+                for (int n = 0; n < LOADS; ++n) {
+                    const bool counts = waiting >> n & 1 && (limit_number < 0 || keys.precedes(own[n], number(n), limit, limit_number));
+                    const int slot = counts ? atomicAdd(&count, 1) : -1;
+                    if (slot >= TILE) continue;
+                    if (counts) heads[slot] = own[n], numbers[slot] = number(n);
+                    waiting &= ~(1 << n);
+                }
+                if (__syncthreads_and(!waiting)) break;
+                sort(keys, TILE);
+                limit = heads[wanted - 1], limit_number = numbers[wanted - 1];
+                if (threadIdx.x == 0) count = wanted;
+                __syncthreads();
+            }
+        }
+        const int filled = count;
+        for (int slot = filled + threadIdx.x; slot < TILE; slot += TILE / 2) numbers[slot] = -1;
+        __syncthreads();
+        sort(keys, power_of_two(filled));
+    }
+};
+
+// Short rows share a tile, each padded to a power of two.
+template <class T>
+DEVICE void sort_tiles(Int64* out, const T* in, Index rows, Index length, Index parts, Index wanted, bool descending) {
+    __shared__ KeyTile<T> tile;
+    const Keys<T> keys{in, parts, descending};
+    const Plan plan(rows, length, wanted);
+    const int span = power_of_two(lesser_of<Index>(length, TILE)), rows_per_tile = TILE / span;
+    const Index jobs = quotient(rows + rows_per_tile - 1, rows_per_tile) * plan.tiles;
+
+    for (Index job = blockIdx.x; job < jobs; job += gridDim.x) {
+        const Index group = quotient(job, plan.tiles), first = (job - group * plan.tiles) * plan.first_run;
+        const auto each_slot = [&](auto work) {
+            for (int slot = threadIdx.x; slot < TILE; slot += TILE / 2) {
+                const Index row = group * rows_per_tile + slot / span, place = first + (slot & (span - 1));
+                work(slot, row, place, row < rows && place < length);
+            }
+        };
+        if (plan.first_run > TILE) {
+            tile.select(keys, group * length + first, group * length + lesser_of(first + plan.first_run, length), wanted);
+        } else {
+            each_slot([&](int slot, Index row, Index place, bool real) {
+                tile.numbers[slot] = real ? row * length + place : -1;
+                tile.heads[slot] = keys.head(real ? tile.numbers[slot] : 0);
+            });
+            __syncthreads();
+            tile.sort(keys, span);
+        }
         each_slot([&](int slot, Index row, Index place, bool real) {
-            if (real && place - first < wanted) out[plan.start(row, 0) + place] = numbers[slot] - row * length;
+            if (real && place - first < wanted) out[plan.start(row, 0) + place] = tile.numbers[slot] - row * length;
         });
     }
 }
@@ -101,11 +155,11 @@ template <class T>
 DEVICE void merge_runs(
     Int64* out, const T* in, Index rows, Index length, Index parts, Index wanted, bool descending, int done
 ) {
-    const Plan plan(length, wanted);
+    const Plan plan(rows, length, wanted);
     if (done >= plan.merges) return;
     const Keys<T> keys{in, parts, descending};
     const Index fan_in = plan.fan_in();
-    Index run = TILE;
+    Index run = plan.first_run;
     for (int n = 0; n < done; ++n) run *= fan_in;
     const Index runs = quotient(length + run - 1, run), live = lesser_of(run, wanted);
     const Index each_row = (runs - 1) * live + lesser_of(live, length - (runs - 1) * run);
