@@ -22,6 +22,7 @@ from cuonnx.codegen.reduction_config import (
     MIN_HELD,
     ReductionConfig,
     ReductionSchedule,
+    RowGroup,
 )
 from cuonnx.compiler.placement import address_of
 from cuonnx.compiler.schedule.fusion import Fusion
@@ -47,6 +48,7 @@ class _Reduction:
     builder: KernelBuilder
     schedule: ReductionSchedule
     checks: list[str] = field(default_factory=list)
+    copy: str = ""  # In a prologue, this array in shared memory gets the root too.
 
     @property
     def step(self) -> int:
@@ -79,7 +81,7 @@ def generate(
     if config.held and isinstance(length, int):
         for_each_row = config._replace(held=config.held // height)
         group = reduction_config.persistent_group(length, axis, for_each_row, blocks)
-    realigns = lanes < widest and _lies_densely(fusion)
+    realigns = lanes < widest and fusion.lies_densely
     longest = 0 if not rereads else _LONGEST_IN_HALVES if realigns and widest == 8 else _ANY
     count, vectors = product(extents(fusion.rows)), length // lanes
     schedule = ReductionSchedule(count, length, axis, group, longest, height)
@@ -118,6 +120,21 @@ def generate(
     bounds = most or reduction_config.LARGEST_BLOCK
     code = builder.function(header, "reduction", bounds, [*_head(kernel), *work], shared)
     return Kernel(code, builder.buffers, [count, length], schedule, kernel.checks)
+
+
+def generate_in_each_block(
+    fusion: Fusion, builder: KernelBuilder, lanes: int, threads: int, copy: str
+) -> list[str]:
+    """Generates a prologue that leaves the only row of the root in a block's shared array `copy`.
+
+    Each block computes the row, and the first one also stores what the Fusion's own kernel would.
+    """
+    count, length = product(extents(fusion.rows)), int(product(extents(fusion.columns or [])))
+    schedule = ReductionSchedule(count, length, "x", RowGroup(threads), 0, 1)
+    kernel, vectors = _Reduction(fusion, builder, schedule, copy=copy), length // lanes
+    span = _Span(kernel, vectors, lanes, -(-vectors // threads), is_persistent=True)
+    head = [f"const int threads = {threads}, member = threadIdx.x;", "const Index row = 0;"]
+    return [*head, *_passes(kernel, [span]), "__syncthreads();"]
 
 
 def _rows_per_group(fusion: Fusion, widest: int, builder: KernelBuilder) -> int:
@@ -259,6 +276,9 @@ class _Span:
         before, chunk, lane = emitter.end_pass()
         computing = self._each_chunk(chunk + emitter.each_lane(lane), skips=self._is_persistent)
         packs, stores = emitter.stores(whole, self._at)
+        if copy := self._kernel.copy:
+            shared = f"out0.store({copy} + vector * (sizeof(out0) / sizeof(*{copy})));"
+            stores = [shared, *block("if (blockIdx.x == 0)", stores)]
         work = packs + emitter.each_lane(emitter.end_pass()[Level.LANE]) + stores
         return before + self._along(computing + self._each_chunk(work, skips=True))
 
@@ -289,18 +309,6 @@ def _stored_whole(fusion: Fusion) -> list[Tensor]:
     """Lists the stores that have an element for each column, and not just one for each row."""
     columns = fusion.columns or []
     return [x for x, i in fusion.stores.items() if any(expr.lone_atom(c) in columns for c in i)]
-
-
-def _lies_densely(fusion: Fusion) -> bool:
-    """True if the Fusion reads a tensor whose rows are contiguous, and moves no elements."""
-    x, index = next(reversed(fusion.reductions.items()))
-    order = [atom for i in index if (atom := expr.lone_atom(i))]
-    in_place = p.Pointwise | p.Cast | p.Reduce | p.Reshape | p.Broadcast
-    return (
-        order == fusion.rows + (fusion.columns or [])
-        and all(isinstance(y.op, in_place) for y in fusion.members)
-        and any(y.size == x.args[0].size for y in fusion.reads)
-    )
 
 
 def group_axis(fusion: Fusion) -> Literal["x", "y"]:

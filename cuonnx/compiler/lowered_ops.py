@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cuonnx.ir.dtypes import INTEGERS
+from cuonnx.ir.dtypes import HALVES, INTEGERS
 from cuonnx.ir.extern.conv_pool import Sliding
 from cuonnx.ir.primitives import ExternOp, Pointwise
 from cuonnx.ir.symbolic.expr import Dim
@@ -31,6 +31,11 @@ class Linear(ExternOp):
 def is_weight_gemm(x: Tensor) -> bool:
     """True if `x` is a GEMM of a non-constant matrix with a constant weight matrix."""
     return isinstance(x.op, Linear) and x.rank == 2 and x.args[1].is_constant and not x.is_constant
+
+
+def streams_weights(x: Tensor) -> bool:
+    """True if `x` is a half-precision GEMM whose weights take the time, if its rows are few."""
+    return is_weight_gemm(x) and x.dtype in HALVES and int(x.args[1].size) >= 1 << 22
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from cuonnx.compiler.lowered_ops import Attention, Depthwise, Linear, TiledConv, WeightOnlyGemm
 from cuonnx.compiler.passes import packing
-from cuonnx.compiler.schedule.plan import Plan, PlanStep, extern_of, tensors_of
+from cuonnx.compiler.schedule.plan import Plan
+from cuonnx.compiler.schedule.steps import PlanStep, extern_of, tensors_of
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.extern.conv_pool import Pool, Sliding

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from cuonnx.compiler import lowered_ops
 from cuonnx.compiler.partition import Tier
 from cuonnx.compiler.passes import packing
-from cuonnx.compiler.schedule.plan import Plan, PlanStep, extern_of, nodes_of, tensors_of
+from cuonnx.compiler.schedule.plan import Plan
+from cuonnx.compiler.schedule.steps import PlanStep, extern_of, nodes_of, tensors_of
 from cuonnx.cuda.launch import Code
 from cuonnx.insight.costs import Cost, Sizes, cost_of, size_evaluator
 from cuonnx.ir import graph, origins

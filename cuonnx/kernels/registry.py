@@ -8,9 +8,11 @@ from typing import TypeAlias, TypeVar
 from cuonnx.codegen.dedup import KernelCache
 from cuonnx.codegen.kernel import Kernel
 from cuonnx.compiler.schedule.fusion import Fusion
-from cuonnx.compiler.schedule.plan import Plan, PlanStep, extern_of
+from cuonnx.compiler.schedule.plan import Plan
+from cuonnx.compiler.schedule.steps import ExternStep, NormedGemm, PlanStep, extern_of
 from cuonnx.ir.primitives import ExternOp
 from cuonnx.ir.tensor import Tensor
+from cuonnx.kernels.gemm.normed import NormAndGemm
 from cuonnx.kernels.launchable import Launchable
 from cuonnx.kernels.sequence import KernelSequence
 
@@ -42,12 +44,19 @@ def launchables(plan: Plan, cache: KernelCache) -> dict[Tensor, Launchable]:
     """Gives the implementation of each step of a Plan, by the step's root."""
 
     def implement(step: PlanStep) -> Launchable:
-        fusion = step if isinstance(step, Fusion) else Fusion(step.root, step.position)
-        fusion.prologue = step.prologue
-        for sibling in () if isinstance(step, Fusion) else step.siblings:
-            fusion.stores[sibling] = fusion.stores[step.root]
+        if isinstance(step, NormedGemm):
+            return NormAndGemm(step.norm, _as_fusion(step.gemm), implement(step.gemm), cache)
         if extern := extern_of(step):
-            return _FAMILIES[type(extern.op)](fusion, cache)
-        return KernelSequence(cache.generate(fusion))
+            return _FAMILIES[type(extern.op)](_as_fusion(step), cache)
+        return KernelSequence(cache.generate(_as_fusion(step)))
 
     return {step.root: implement(step) for step in (*plan.setup, *plan.launches)}
+
+
+def _as_fusion(step: Fusion | ExternStep) -> Fusion:
+    if isinstance(step, Fusion):
+        return step
+    fusion = Fusion(step.root, step.position)
+    fusion.prologue = step.prologue
+    fusion.stores |= dict.fromkeys(step.siblings, fusion.stores[step.root])
+    return fusion

@@ -107,6 +107,17 @@ def test_a_bias_checks_its_indices():
         session.run(None, feeds | {"i": feeds["i"] + 1})
 
 
+def test_a_bias_that_is_gathered_from_activations_is_stored():
+    text = """g (float16[2,9,16] x, float16[1,2,9,4] scores, int64[9,9] i) => (float16[] y) {
+        q = Unsqueeze(x, first)  all = Expand(i, shape)
+        bias = GatherElements<axis=3>(scores, all)  y = Attention(q, q, q, bias) }"""
+    model = parse(text, 23, first=np.array([0]), shape=np.array([1, 2, 9, 9]))
+    feeds = {"x": normal((2, 9, 16), "f2"), "scores": normal((1, 2, 9, 4), "f2")}
+    feeds["i"] = np.arange(81).reshape(9, 9) % 4
+    check(model, session := open_session(model), feeds, 4e-3)
+    assert prologues(session) == 0
+
+
 @pytest.mark.parametrize(("width", "reduction"), [(12, "add"), (7, "add"), (8, "max")])
 def test_a_graph_network_gathers_and_scatters_its_messages_in_one_kernel(width, reduction):
     text = f"""g (float[N,{width}] x, int64[E] source, int64[E,1] sink) => (float[] y) {{

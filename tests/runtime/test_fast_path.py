@@ -86,3 +86,26 @@ def test_a_known_signature_outlives_a_reset_but_not_closing():
     session.close()
     with pytest.raises(cuonnx.Fail, match="closed"):
         session.run(None, given)
+
+
+RESHAPED = "g (float[N] a, int64[2] shape) => (float[] y) { x = Reshape(a, shape) y = Softmax(x) }"
+
+
+def test_a_feed_that_the_host_reads_keeps_the_fast_path_only_while_it_is_the_same():
+    session, shape = open_session(RESHAPED), np.zeros(2, "i8")
+    with mock.patch.object(
+        Dispatcher, "follow", autospec=True, side_effect=Dispatcher.follow
+    ) as follow:
+        for seed, rows in enumerate([2, 2, 2, 2, 2, 3, 2, 6, 2]):
+            shape[:] = rows, -1  # The caller may write into the array that it fed before.
+            (y,) = session.run(None, {"a": (a := normal(12, seed=seed)), "shape": shape})
+            powers = np.exp(a).reshape(rows, -1)
+            assert_close(y, powers / powers.sum(1, keepdims=True))
+    assert follow.call_count == 3
+
+
+def test_a_size_that_is_computed_from_data_is_read_in_each_call():
+    session = open_session("g (float[N] a) => (int64[] y) { x = NonZero(a)  y = Neg(x) }")
+    for count in [2, 2, 2, 2, 3, 1]:
+        (y,) = session.run(None, {"a": (np.arange(4) < count).astype("f")})
+        assert y.tolist() == [[-n for n in range(count)]]

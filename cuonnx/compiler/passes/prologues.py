@@ -12,6 +12,7 @@ from cuonnx.ir.dtypes import FLOATS
 from cuonnx.ir.extern.conv_pool import Sliding
 from cuonnx.ir.extern.scan_sort_scatter import Scatter
 from cuonnx.ir.graph import Uses
+from cuonnx.ir.symbolic.expr import hint
 from cuonnx.ir.tensor import Tensor
 
 _QUICK = {"add", "sub", "mul", "max", "min", "neg", "where", "is_negative"}
@@ -49,10 +50,16 @@ def _is_computed_for(y: Tensor, reader: Tensor, uses: Uses) -> bool:
 def _is_expanded(y: Tensor, reader: Tensor, uses: Uses) -> bool:
     """True if `y` is computed from smaller tensors alone, as a relative position bias is."""
     work = graph.toposort([y], stop=lambda x: x.size != y.size or isinstance(x.op, p.ExternOp))
-    is_elementwise = all(isinstance(x.op, p.View | p.Pointwise | p.Cast | p.Gather) for x in work)
+    is_elementwise = all(map(_is_cheap_in_attention, work))
     inputs = {arg for x in work for arg in x.args} - {*work}
-    is_grown = is_elementwise and all(x.size != y.size for x in inputs)
+    is_grown = is_elementwise and all(hint(x.size) < hint(y.size) for x in inputs)
     return is_grown and _is_computed_for(y, reader, uses) and is_private(work, reader, uses)
+
+
+def _is_cheap_in_attention(x: Tensor) -> bool:
+    """A gather is only if it reads a table of weights, which stays in the cache."""
+    is_lookup = isinstance(x.op, p.Gather) and x.args[0].is_constant
+    return is_lookup or isinstance(x.op, p.View | p.Pointwise | p.Cast)
 
 
 def _streamed(x: Tensor, op: TiledConv, uses: Uses) -> Tensor | None:

@@ -84,6 +84,18 @@ class Fusion:
             moved.update(arg for arg in x.args if not in_step or arg.size != x.size)
         return [x for x in self.reads if x not in moved and not place_of(x)]
 
+    @property
+    def lies_densely(self) -> bool:
+        """True if it reduces a tensor whose rows are contiguous, and moves no elements."""
+        x, index = next(reversed(self.reductions.items()))
+        order = [atom for i in index if (atom := expr.lone_atom(i))]
+        in_place = p.Pointwise | p.Cast | p.Reduce | p.Reshape | p.Broadcast
+        return (
+            order == self.rows + (self.columns or [])
+            and all(isinstance(y.op, in_place) for y in self.members)
+            and any(y.size == x.args[0].size for y in self.reads)
+        )
+
     def without_anchor(self) -> Fusion:
         """Returns the epilogue as a kernel of its own, which loads the anchor's result."""
         alone = copy.copy(self)

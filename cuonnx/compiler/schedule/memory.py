@@ -13,7 +13,7 @@ from cuonnx.ir.symbolic.expr import hint
 from cuonnx.ir.tensor import Tensor
 
 if TYPE_CHECKING:
-    from cuonnx.compiler.schedule.plan import PlanStep
+    from cuonnx.compiler.schedule.steps import PlanStep
 
 _MAX_OPTIONS = 256  # free slots that a tensor chooses among
 

@@ -2,66 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from cuonnx.compiler.analysis.index_width import index_limits
 from cuonnx.compiler.placement import Joined, owners
 from cuonnx.compiler.schedule import memory
-from cuonnx.compiler.schedule.fusion import Fusion, stored_operands
+from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.compiler.schedule.grouping import fuse
-from cuonnx.ir import graph, origins
+from cuonnx.compiler.schedule.joining import joined_norms, joined_writes
+from cuonnx.compiler.schedule.steps import ExternStep, PlanStep, extern_of, nodes_of
+from cuonnx.ir import graph
 from cuonnx.ir import primitives as p
 from cuonnx.ir.dtypes import DType
 from cuonnx.ir.extern.state import WriteRows, state_beneath
-from cuonnx.ir.origins import Label
 from cuonnx.ir.symbolic.expr import Dim
 from cuonnx.ir.tensor import Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class ExternStep:
-    """The launch of an ExternOp that has no fused epilogue."""
-
-    root: Tensor
-    position: int
-    siblings: Sequence[Tensor] = ()  # results of the same ExternOp, which the launch gives too
-    prologue: Fusion | None = None
-
-    @property
-    def reads(self) -> list[Tensor]:
-        return [y for x in self.writes for y in stored_operands(x, self.prologue)]
-
-    @property
-    def writes(self) -> list[Tensor]:
-        return [self.root, *self.siblings]
-
-    @property
-    def inplace_candidates(self) -> list[Tensor]:
-        """The reads that the result may overwrite, of which an ExternOp has none."""
-        return []
-
-
-PlanStep: TypeAlias = Fusion | ExternStep
-
-
-def tensors_of(launch: PlanStep) -> list[Tensor]:
-    """Returns the tensors that a launch computes, operands first."""
-    own = [*reversed(launch.members)] if isinstance(launch, Fusion) else launch.writes
-    return [*reversed(launch.prologue.members), *own] if launch.prologue else own
-
-
-def extern_of(launch: PlanStep) -> Tensor | None:
-    """Returns the ExternOp's tensor in a launch, or None for a purely generated kernel."""
-    return launch.anchor if isinstance(launch, Fusion) else launch.root
-
-
-def nodes_of(launch: PlanStep) -> list[Label]:
-    """Returns the ONNX nodes whose work a launch does, with those of its ExternOp first."""
-    tensors, extern = tensors_of(launch), extern_of(launch)
-    working = [x for x in tensors if not isinstance(x.op, p.View)]
-    return [*dict.fromkeys(origins.leads([extern] if extern else []) + origins.nodes(working))]
 
 
 @dataclass(frozen=True)
@@ -100,34 +56,14 @@ def make_plan(outputs: Sequence[Tensor]) -> Plan:
     externs = [
         ExternStep(x, n, (), prologues.get(x)) for n, x in launched if isinstance(x.op, p.ExternOp)
     ]
-    everything: list[PlanStep] = [*fusions, *(step for step in externs if step.root not in anchors)]
+    everything: list[Fusion | ExternStep] = [*fusions]
+    everything += (step for step in externs if step.root not in anchors)
     everything.sort(key=lambda launch: launch.position)
     setup = [launch for launch in everything if launch.root.is_constant]
-    launches = _joined_writes(launch for launch in everything if not launch.root.is_constant)
+    launches = joined_norms(joined_writes(x for x in everything if not x.root.is_constant))
     written = (y for x in order if isinstance(x.op, WriteRows) for y in (x.args[0].base, x))
     states = {x: key for x in written if (key := state_beneath(x)) is not None}
     inputs = {x.op.key: x for x in order if isinstance(x.op, p.Input) and x not in states}
     kept = list(dict.fromkeys([*inputs.values(), *(x.base for x in filled)]))
     slots = memory.assign_slots(launches, kept, storage, states, owners(order))
     return Plan(inputs, states, outputs, setup, launches, storage, slots)
-
-
-def _joined_writes(launches: Iterable[PlanStep]) -> list[PlanStep]:
-    """Joins steps that write the same rows of different States, as those of keys and values do.
-
-    A write can wait for a later one until something reads its result.
-    """
-    joined: list[PlanStep] = []
-    unread: dict[Hashable, PlanStep] = {}  # by the rows that each writes
-    for step in launches:
-        reads = set(step.reads) if unread else set()
-        unread = {rows: x for rows, x in unread.items() if reads.isdisjoint(x.writes)}
-        if isinstance((x := step.root).op, WriteRows):
-            rows = x.dtype, x.args[1].shape, x.args[2].base
-            if earlier := unread.get(rows):
-                joined.remove(earlier)
-            unread[rows] = ExternStep(x, step.position, earlier.writes if earlier else ())
-            joined.append(unread[rows])
-        else:
-            joined.append(step)
-    return joined

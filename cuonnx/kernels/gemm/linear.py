@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from cuonnx.codegen.dedup import KernelCache
-from cuonnx.compiler.lowered_ops import Linear, is_weight_gemm
+from cuonnx.compiler.lowered_ops import Linear, is_weight_gemm, streams_weights
 from cuonnx.compiler.passes.operands import aligned_rows, can_pad_rows, contiguous, matrix
 from cuonnx.compiler.schedule.fusion import Fusion
 from cuonnx.compiler.target import Target
@@ -28,8 +28,7 @@ _MAX_ALGORITHMS = 8  # of cuBLASLt
 _MAX_WEIGHT_ONLY = 3  # configs
 _MAX_TILED = 3
 _UNKNOWN_PEAK = 1e14  # FLOP/s
-# With so many weights and so few rows, as in a decoder's step, the weight-only GEMM is the default.
-_STREAMING_WEIGHTS = 1 << 22
+# With many weights and so few rows, as in a decoder's step, the weight-only GEMM is the default.
 _STREAMING_ROWS = (8, 16)
 
 
@@ -45,7 +44,7 @@ class Gemm(Launchable):
         self._fused = pingpong_sm90.PingpongGemm(fusion, cache.storage, cache.target)
         suits = weight_only.suits(x, cache.target)
         self._weight_only = WeightOperands(fusion, cache) if suits else None
-        self._streams_weights = suits and int(x.args[1].size) >= _STREAMING_WEIGHTS
+        self._streams_weights = suits and streams_weights(x)
         self._tiled = functools.cache(functools.partial(ImplicitGemm, fusion, cache))
         self._may_tile = fusion.parts == 1 and _suits_implicit_gemm(x, cache.target)
         # Every other kernel leaves the epilogue to a launch of its own, in place where that fits.

@@ -49,11 +49,12 @@ class PingpongGemm:
         self._builder.headers += mma.wgmma_headers(self._x)
         self._lanes = mma.epilogue_lanes(fusion, storage)
         self._codes: dict[Config, Code] = {}
+        self._parts = fusion.parts
 
     def is_default(self, m: int) -> bool:
         """True if it is the best guess. It beats cuBLASLt where much of the work is epilogue."""
-        fusion, k = self._fusion, int(self._x.args[0].shape[1])
-        has_much_epilogue = bool(fusion.anchor) and k <= _SHORT_K * fusion.parts
+        k = int(self._x.args[0].shape[1])
+        has_much_epilogue = bool(self._fusion.anchor) and k <= _SHORT_K * self._parts
         is_faster = k >= _LEAST_BYTES if mma.takes_bytes(self._x) else has_much_epilogue
         return is_faster and self._suits(_DEFAULT, m)
 
@@ -74,7 +75,7 @@ class PingpongGemm:
         """True if it can compute the result, and would keep at least half of the GPU busy."""
         n, target = int(self._x.shape[1]), self._target
         busy = 2 * config.tiles(m, n) * config.cluster >= target.sm_count
-        is_whole = n % (4 * self._lanes * self._fusion.parts) == 0  # Four threads store together.
+        is_whole = n % (4 * self._lanes * self._parts) == 0  # Four threads store together.
         return busy and is_whole and supports(self._x.args[0].dtype, target)
 
     @functools.cached_property
@@ -85,7 +86,7 @@ class PingpongGemm:
         if config not in self._codes:
             x, (m, n), shared_bytes = self._x, self._x.shape, self._target.max_shared_bytes
             kinds = mma.operands(x), C_TYPES[x.args[0].dtype], C_TYPES[computed(x.dtype)]
-            sizes = x.args[0].shape[1], n // self._fusion.parts, self._fusion.parts, self._lanes
+            sizes = x.args[0].shape[1], n // self._parts, self._parts, self._lanes
             numbers = (*sizes, config.block_n, shared_bytes, config.cluster)
             types = ", ".join([*kinds, *map(str, numbers)])
             call = f"pingpong_gemm<{types}>(a, weights, {self._builder.index(m)}, epilogue);"

@@ -10,9 +10,10 @@
 // A block takes M rows. The result is `Parts` matrices of N columns side by side, such as a gate's and
 // an up projection's, and the epilogue gets the same element of each. In each turn, a lane reads `Loads`
 // vectors of each of its columns. Those of the first turn are read before the previous kernel has ended.
+// The prologue waits for that kernel, and may compute `a`.
 template <int K, int N, int Parts, template <class, class, int, int> class Math, int M, int Tiles, int Warps, int Loads,
-          class T, class Epilogue, class Weights, class... Siblings>
-DEVICE void weight_only_gemm(Rows<const T> a, Epilogue epilogue, const Weights& weights, const Siblings&... siblings) {
+          class T, class Prologue, class Epilogue, class Weights, class... Siblings>
+DEVICE void weight_only_gemm(Prologue prologue, Rows<const T> a, Epilogue epilogue, const Weights& weights, const Siblings&... siblings) {
     using Sums = Math<T, Weights, M, Tiles>;
     constexpr int VECTOR = Weights::VECTOR, TURN = Warps * Loads * 4 * VECTOR, WIDTH = 16 * Tiles / Parts, THREADS = 32 * Warps;
     __shared__ float partials[Warps][M][16 * Tiles + 4];
@@ -44,7 +45,7 @@ DEVICE void weight_only_gemm(Rows<const T> a, Epilogue epilogue, const Weights& 
     if (first < K) load_weights(first);
     if (top >= a.count) return;
     a = {a[top], a.pitch, lesser_of<Index>(M, a.count - top)};
-    pdl_wait();
+    prologue();
     Sums sums;
 #pragma unroll 1
     while (first < K) {

@@ -23,6 +23,8 @@ _SUMS = {1: "SimtSums", 2: "CodeSums"}  # for other heights
 _MAX_PARTIALS = 8192  # floats in a block's shared memory
 _MAX_OPERAND_REGISTERS = 88  # of a thread, for the activations and the weights of one turn
 _MAX_CANDIDATES = 6
+_MAX_NORMED = 32  # elements of a thread
+_MAX_STATIC_BYTES = 47 << 10  # of shared memory; a block may have 48 KiB, and a norm needs a little
 _FEWEST_WAVES = {1: 0.7, 2: 0.7, 4: 1.5}  # by a block's tiles; fitted to Llama's layers on an H200
 
 
@@ -44,6 +46,10 @@ def suits(x: Tensor, target: Target) -> bool:
     return all(gcd_of_coefficients(n) % 8 == 0 for n in starts)
 
 
+def has_config(operands: WeightOperands, rows: int) -> bool:
+    return bool(_configs_for(operands, rows))
+
+
 def default_code(operands: WeightOperands, rows: int) -> Code:
     return _code(operands, _configs_for(operands, rows)[0])
 
@@ -56,12 +62,13 @@ def candidates(operands: WeightOperands, rows: int) -> list[Candidate]:
         dims = LaunchDims(blocks, 32 * config.warps)
         return [LaunchSpec(_code(operands, config), dims, operands.buffers)]
 
-    configs = _configs_for(operands, rows)
-    return [Candidate(f"{_NAME} {x}", functools.partial(launches, x)) for x in configs]
+    configs, name = _configs_for(operands, rows), f"{_NAME} with norm" if operands.norm else _NAME
+    return [Candidate(f"{name} {x}", functools.partial(launches, x)) for x in configs]
 
 
 def _code(operands: WeightOperands, config: Config) -> Code:
     call = operands.call("weight_only_gemm", _SUMS.get(config.height, "TensorCoreSums"), *config)
+    call += f"{operands.prologue(32 * config.warps)}, "
     bounds = f"{32 * config.warps}, {1 if config.height > 16 else 16 // config.warps}"
     return operands.code("gemm/weight_only.cu", _NAME, bounds, call)
 
@@ -70,7 +77,15 @@ def _configs_for(operands: WeightOperands, rows: int) -> Sequence[Config]:
     dtype, bits, target = operands.x.dtype, operands.bits, operands.target
     heights = (2, *_HEIGHTS) if bits <= (8 if dtype == FLOAT16 else 4) else _HEIGHTS
     height = next(n for n in heights if n >= rows) if target.allows_mma_in_half(dtype) else 1
-    return _configs(height, operands.k, operands.n, operands.parts, 128 // bits, target.sm_count)
+    configs = _configs(height, operands.k, operands.n, operands.parts, 128 // bits, target.sm_count)
+    return [x for x in configs if _has_room_for_norm(x, operands)] if operands.norm else configs
+
+
+def _has_room_for_norm(config: Config, operands: WeightOperands) -> bool:
+    """True if the row fits in the block's registers, and in its shared memory beside the sums."""
+    partials = config.warps * config.height * (config.tiles * WeightOnlyGemm.TILE + 4)
+    shared_bytes = 4 * partials + operands.k * operands.x.dtype.itemsize
+    return operands.k <= _MAX_NORMED * 32 * config.warps and shared_bytes <= _MAX_STATIC_BYTES
 
 
 @functools.cache

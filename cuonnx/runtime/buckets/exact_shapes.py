@@ -33,7 +33,13 @@ class ExactShapePolicy:
         self._calls[sizes] = calls
         return sizes in self._hot
 
-    def decision(self, sizes: tuple[int, ...]) -> bool | None:
-        """Gives the lasting answer of `admit` for these sizes, or None if it may still change."""
-        is_decided = sizes in self._hot or self._calls[sizes] >= autotune.CALLS_PER_KEY
-        return sizes in self._hot if is_decided else None
+    def is_hot(self, sizes: tuple[int, ...]) -> bool:
+        return sizes in self._hot
+
+    def repeat(self, sizes: tuple[int, ...]) -> bool:
+        """Counts a call without a lock, and returns False if `admit` must decide about it."""
+        calls = self._calls
+        if (count := calls.get(sizes, 0) + 1) == autotune.CALLS_PER_KEY or count == 1:
+            return sizes in self._hot
+        calls[sizes] = count
+        return True

@@ -167,6 +167,7 @@ class Dispatcher:
     def _step(self, frame: Frame, current: Specialization) -> list[Specialization]:
         """Runs a Specialization, and gives those that may come next."""
         segment = current.segment
+        frame.specializations.append(current)
         if observer := frame.request.observer:
             observer.entering(segment, frame)
         if segment.draws and ENTROPY not in frame.values:

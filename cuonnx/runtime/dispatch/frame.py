@@ -56,7 +56,7 @@ class Frame:
         self.values: dict[Any, Value] = {}
         self.sizes: list[int] = []
         self.host_reads: list[Sequence[Value]] = []  # what the host got at each graph break so far
-        self.specializations: list[Specialization] = []
+        self.specializations: list[Specialization] = []  # those that it has passed
 
     def admit(self, values: Mapping[Any, Value]) -> tuple[Hashable, ...]:
         """Takes in inputs, and gives their signature: all that the tracer sees but their sizes."""
@@ -75,7 +75,6 @@ class Frame:
     def run(self, specialization: Specialization) -> None:
         segment, values, request = specialization.segment, self.values, self.request
         to_host: Container[int]
-        self.specializations.append(specialization)
         for part in specialization.parts:
             keys, sizes = part.keys, part.own(self.sizes)
             if segment.final or segment.host_op:

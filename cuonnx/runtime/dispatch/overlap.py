@@ -33,10 +33,10 @@ class CopyComputeOverlap:
 
     def __init__(self, pool: ContextPool, stage: CompiledStage, feeds: Feeds) -> None:
         self._pool, self._stage, self._calls = pool, stage, 0
-        self._sizes, self._batched = sizes_of(feeds), stage.executable.batched_inputs
+        self._sizes, self._batched = _sizes_of(feeds), stage.executable.batched_inputs
         self._middle = len(feeds[self._batched[0]]) // 2
         self._halves = [
-            (items, sizes_of({**feeds, **self._cut(feeds, items)}))
+            (items, _sizes_of({**feeds, **self._cut(feeds, items)}))
             for items in (slice(self._middle), slice(self._middle, None))
         ]
         self._race = Race([schedule.name for schedule in Schedule])
@@ -124,6 +124,6 @@ class CopyComputeOverlap:
         return {key: feeds[key][items] for key in self._batched}
 
 
-def sizes_of(feeds: Feeds) -> tuple[int, ...]:
+def _sizes_of(feeds: Feeds) -> tuple[int, ...]:
     """Gives the values of a call's symbols, which are all dimensions of its feeds in order."""
     return tuple(size for array in feeds.values() for size in array.shape)

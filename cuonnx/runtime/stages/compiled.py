@@ -50,6 +50,7 @@ class CompiledStage:
         cache.binder.start_compiling(self.executable.steps)  # while the weights are uploaded
         self._weights = context.weights.prepare(plan, cache.binder, transfers)
         self._exact_shapes = ExactShapePolicy()
+        self.repeat = self._exact_shapes.repeat
         self.epoch = 0  # grows whenever an Instance is made, which may displace others
 
     def run(
@@ -92,10 +93,10 @@ class CompiledStage:
         return cache.instantiate(key, self._weights)
 
     def is_settled(self, sizes: tuple[int, ...], states: tuple[int, ...]) -> bool:
-        """True if `select` will keep giving the same Instance while that is valid in this epoch."""
-        is_exact = self._exact_shapes.decision(sizes)
+        """True if `select` will give the same Instance in this epoch, while `repeat` holds."""
+        is_exact = self._exact_shapes.is_hot(sizes)
         key = _Key(self.executable.rounder.key(sizes), sizes if is_exact else None, states)
-        return is_exact is not None and key in self.instances
+        return key in self.instances
 
     @property
     def instances(self) -> dict[_Key, Instance]:

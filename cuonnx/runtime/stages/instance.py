@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuonnx.compiler.schedule.plan import nodes_of
+from cuonnx.compiler.schedule.steps import nodes_of
 from cuonnx.cuda.protocol import ProfileHook
 from cuonnx.ir.dtypes import Array, DType
 from cuonnx.ir.symbolic.bounds import Bounds
