@@ -45,9 +45,8 @@ def generate_epilogue(fusion: Fusion, builder: KernelBuilder, lanes: int) -> Epi
 
     def result(at: Sequence[Dim]) -> Value:
         part = builder.index(at[1] // columns) if fusion.parts > 1 else "0"
-        return Value(
-            f"result{part}" if part.isdigit() else f"({part} ? result1 : result0)", Level.LANE
-        )
+        text = f"result{part}" if part.isdigit() else f"({part} ? result1 : result0)"
+        return Value(text, Level.LANE)
 
     emitter.given[x] = result
     position = variable("row", product(x.shape[:-1])) * columns + column

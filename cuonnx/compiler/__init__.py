@@ -16,6 +16,7 @@ from cuonnx.compiler.passes import (
     packing,
     prologues,
     quantized,
+    reciprocals,
     reductions,
     requantizing,
     upsampling,
@@ -45,7 +46,7 @@ def compile_plan(
     outputs = layout.keep_channels_last(group_norms.lower(outputs))
     outputs = rewrite(outputs, convolutions.fold)
     outputs = joins.place_pieces(rewrite(outputs, lambda x, _: upsampling.convolve_first(x)))
-    outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x) or reductions.divide_once(x))
+    outputs = rewrite(outputs, lambda x, uses: convolutions.lower(x) or reciprocals.multiply(x))
     outputs = rewrite(outputs, prologues.inline)
     outputs = rewrite(outputs, lambda x, uses: reductions.split(x) or operands.lay_out(x))
     outputs = [operands.contiguous(x) for x in outputs]

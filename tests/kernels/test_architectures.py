@@ -10,6 +10,7 @@ import pytest
 
 from cuonnx.compiler.target import Target
 from cuonnx.cuda import nvrtc
+from cuonnx.ir.dtypes import FLOAT8
 from cuonnx.runtime.dispatch.states import States
 from cuonnx.runtime.memory import batched_copy
 from cuonnx.runtime.stages.launches import Launches
@@ -70,6 +71,18 @@ WORK = [
         "y = ConvInteger<pads=[1,1,1,1]>(x, w)",
         {"x": np.ones((8, 64, 32, 32), "u1")},
         {"w": np.ones((128, 64, 3, 3), "i1")},
+    ),
+    (
+        "n = RMSNormalization(x, g) "
+        f"y = com.microsoft.{NBITS.replace('K=64, N=8', 'K=8192, N=16')}(n, w, s)",
+        {"x": halves(1, 8192)},
+        {"g": halves(8192), "w": np.ones((16, 256, 16), "u1"), "s": halves(4096)},
+    ),
+    (
+        "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s) b = DequantizeLinear(w, s) "
+        "y = MatMul(a, b)",
+        {"x": halves(4096, 1024)},
+        {"s": halves(), "z": np.zeros((), FLOAT8), "w": np.ones((1024, 512), FLOAT8)},
     ),
     ("y = Softmax(x)", {"x": normal((2, 40_000))}, {}),
     ("t = Transpose(x) y = Neg(t)", {"x": np.ones((256, 256), "f8")}, {}),

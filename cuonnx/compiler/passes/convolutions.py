@@ -133,9 +133,8 @@ def _can_scale(weights: Tensor, function: str, factors: Tensor, groups: int) -> 
     input channel must stay a normal number, so that those which underflow hardly count beside it.
     """
     outputs, (least, most) = int(weights.shape[0]), normal_range(weights.dtype)
-    by_tap = np.abs(values_of(weights)).reshape(
-        groups, outputs // groups, -1, int(weights.shape[-1])
-    )
+    inputs = int(weights.shape[-1])
+    by_tap = np.abs(values_of(weights)).reshape(groups, outputs // groups, -1, inputs)
     before = by_tap.max(2).astype(FLOAT64)
     sizes = np.abs(np.broadcast_to(values_of(factors), outputs)).reshape(groups, -1, 1)
     with np.errstate(all="ignore"):

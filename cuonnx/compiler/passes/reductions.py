@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from cuonnx.compiler.passes.matching import as_softmax
 from cuonnx.ir import primitives as p
 from cuonnx.ir.functions import pad
 from cuonnx.ir.scalar.table import REDUCTIONS
@@ -15,15 +14,6 @@ _FEW_ROWS = 128
 _FEW_COLUMNS = 1 << 12
 _PARTS = 512
 _LANES = 8  # A part begins where a vector load can.
-
-
-def divide_once(x: Tensor) -> Tensor | None:
-    """Makes a softmax multiply by the reciprocal of its total, instead of dividing each element.
-
-    The division is a third of a softmax's work. The total is at least 1, so the reciprocal is safe.
-    """
-    softmax = as_softmax(x)
-    return softmax.powers * (1 / softmax.total) if softmax else None
 
 
 def split(x: Tensor) -> Tensor | None:

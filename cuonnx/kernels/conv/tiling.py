@@ -69,6 +69,7 @@ class Tiling:
         self.is_main_path = has_mma or (dtype.itemsize <= 4 and not target.has_ampere_mma)
         small, large = DEFAULT_TILES
         default = self._patches(PATCH_TILES[:1], hint) or self._fitted([large] * self.is_main_path)
+        self.count = functools.cache(self._count)
         self.defaults = [*dict.fromkeys([*self._fitted([small]), *default])]
 
     def default(self, capacity: Capacity) -> Config:
@@ -85,7 +86,7 @@ class Tiling:
         close = (x for x in ranked if self.microseconds(x, exact) <= limit)
         return [*dict.fromkeys([*leaders.values(), *close])][:_MAX_CONFIGS]
 
-    def count(self, tile: Tile) -> Dim:
+    def _count(self, tile: Tile) -> Dim:
         """Counts the boxes of all images, or their pixels if the tile has no box."""
         batch, *sizes, _ = self._x.shape
         return batch * product(map(ceil_divide, sizes, tile.box) if tile.box else sizes)
@@ -114,12 +115,14 @@ class Tiling:
         return busy + waiting + (1.3 + load * height * width * 3e-5) * (split_k > 1)
 
     def _ranked(self, tiles: Iterable[Tile], capacity: Capacity) -> list[Config]:
+        groups = {tile: self.blocks(Config(tile, 1), capacity) for tile in tiles}
+        splits = Splits(self._target)
+
         def may_split(tile: Tile, n: int) -> bool:
             is_long = self.is_main_path and 2 * n <= self._k_tiles and n <= self._grains(tile)
-            groups, each = self.blocks(Config(tile, 1), capacity), 4 * tile.height * tile.width
-            return is_long and Splits(self._target).fits(groups, n, each)
+            return is_long and splits.fits(groups[tile], n, 4 * tile.height * tile.width)
 
-        configs = [Config(x, n) for x in tiles for n in _SPLITS_K if n == 1 or may_split(x, n)]
+        configs = [Config(x, n) for x in groups for n in _SPLITS_K if n == 1 or may_split(x, n)]
         return sorted(configs, key=lambda config: self.microseconds(config, capacity))
 
     def _grains(self, tile: Tile) -> int:

@@ -23,7 +23,7 @@ def generate(x: Tensor, cache: KernelCache) -> list[Kernel]:
     image, scale, shift = x.args
     (batch, pixels, channels), view = image.shape, laid_out(image)
     lanes, sizes = math.gcd(16 // image.dtype.itemsize, int(channels)), (batch, pixels, op.PARTS)
-    parts, groups = Grid(batch + op.PARTS, 1, 512), Grid(batch * op.groups, 1, 256)
+    parts, groups = Grid(batch + op.PARTS, 1, 512), Grid(batch * op.groups, 1, 512)
     moments = f"norms::channel_moments<{channels}, {lanes}, {parts.threads}>"
     factors = f"norms::norm_factors<{channels}, {op.groups}, {groups.threads}>"
     return [
