@@ -61,9 +61,8 @@ class Rows:
         """
         model = self._model
         job = self._job._replace(options={**self._job.options, "precision": precision})
-        precision = (
-            precision if model.precision == "fp32" or precision == "fp8" else model.precision
-        )
+        if model.precision != "fp32" and precision != "fp8":
+            precision = model.precision
         if not (ours := self._timed(Row(OURS, precision, job))).finished:
             return [ours]
         rows = [ours, self._tuned(ours, BOUND)]

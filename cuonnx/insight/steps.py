@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ _KINDS = {
     lowered_ops.NormFactors: "reduction",
     CustomKernel: "custom kernel",
 }
+_MATMUL = re.compile("MatMul|Gemm|Einsum|Attention")
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,10 @@ def _views_read(extern: Tensor | None) -> list[Tensor]:
 
 def _kind(launch: PlanStep) -> str:
     if extern := extern_of(launch):
-        return _KINDS.get(type(extern.op), type(extern.op).__name__.lower())
+        kind = _KINDS.get(type(extern.op), type(extern.op).__name__.lower())
+        # A matmul of bytes runs as a convolution with no windows.
+        is_matmul = any(_MATMUL.search(node.op_type) for node in origins.leads([extern]))
+        return "gemm" if kind == "convolution" and is_matmul else kind
     reduces = any(isinstance(x.op, p.Reduce) for x in tensors_of(launch))
     return "reduction" if reduces else "elementwise"
 

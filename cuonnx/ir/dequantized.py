@@ -9,6 +9,8 @@ from cuonnx.ir.dtypes import FLOAT32, HALVES, INT32
 from cuonnx.ir.extern.quantized import BYTES, IntegerSteps, PackedWeights
 from cuonnx.ir.tensor import Tensor, as_tensor
 
+_FLOATS = HALVES | {FLOAT32}
+
 
 class Dequantized(NamedTuple):
     """`(codes - zero) * scale`. All three are views that have the shape of the result."""
@@ -25,9 +27,7 @@ class Dequantized(NamedTuple):
 def dequantized(x: Tensor) -> Dequantized | None:
     """Returns the parts of `x`, which may have been rearranged and cast to half precision."""
     product = x.base
-    while isinstance(product.op, p.Cast) and {product.op.source, product.dtype} <= HALVES | {
-        FLOAT32
-    }:
+    while isinstance(product.op, p.Cast) and {product.op.source, product.dtype} <= _FLOATS:
         product = product.args[0]
     is_scaled = product.op == p.Pointwise("mul")  # A scale of 1 leaves no trace.
     steps, scale = product.args if is_scaled else (product, as_tensor(1, FLOAT32))
