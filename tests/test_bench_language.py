@@ -22,7 +22,7 @@ def test_a_prompt_and_steps_on_a_shared_cache(bits, gpu, tmp_path):
     assert "write_rows" in latest_kernels(session)
 
 
-@pytest.mark.parametrize(("bits", "count"), [(4, 9), (16, 10)])
+@pytest.mark.parametrize(("bits", "count"), [(4, 7), (16, 9)])
 def test_the_launches_of_a_layer(bits, count, gpu, tmp_path):
     found = []
     for layers in (2, 3):

@@ -49,7 +49,7 @@ def test_one_trace_serves_the_prompt_and_every_step(name, tier):
 
     places = [n for n, kind in enumerate(launches(session)) if kind == "Attention"]
     assert len(places) == LAYERS
-    assert places[1] - places[0] == (11 if name.startswith("llama") else 9)
+    assert places[1] - places[0] == (10 if name.startswith("llama") else 9)
     (plan,) = plans(session)
     read = [x.base for n in places for x in plan.launches[n].root.args[1:3]]
     assert read == [x.base for x in plan.outputs[1:]]  # the cache itself, not repeats of it

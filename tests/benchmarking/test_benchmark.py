@@ -265,7 +265,7 @@ def test_a_notebook_shows_the_plot_if_it_can(monkeypatch):
         ({"shapes": {"batch": [3, 8]}, "feeds": {"x": X}}, "batch cannot be 8"),
         ({"shapes": {"x": (3, 16)}, "feeds": {"x": X}}, "both a value and a shape"),
         ({"feeds": {"x": X.astype("f8")}}, "is float64"),
-        ({"precisions": ["fp8"]}, "must be among"),
+        ({"precisions": ["fp4"]}, "must be among"),
         ({"seconds": float("inf")}, "from 0 up"),
         ({"tolerance": -1}, "from 0 up"),
         ({"provider": (CPU, {"keep_fp32": ["w"]})}, "no node 'w'"),

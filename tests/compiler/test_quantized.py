@@ -91,7 +91,7 @@ def test_scales_move_past_a_gemm_unless_they_vary_along_k(quantize, dequantize, 
         session.run(None, feeds)[0], open_session(model, "numpy").run(None, feeds)[0], 1e-4
     )
     assert kernel in launches(session)
-    assert "gemm" in {step["kind"] for step in session.explain(feeds).steps}
+    assert "gemm" in {step["kind"] for step in session.explain(feeds).launches}
 
 
 def test_a_sum_that_could_overflow_int32_stays_in_floats():

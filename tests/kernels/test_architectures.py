@@ -144,13 +144,14 @@ def every_candidate(target):
 
 
 def static_shared_bytes(cubin):
-    """Reads the size of the kernel's section `.nv.shared`, which has the type NOBITS."""
+    """Reads the size of the kernel's section `.nv.shared`, the only NOBITS one that is linked."""
     (table,), (each, count) = (
         struct.unpack_from("Q", cubin, 40),
         struct.unpack_from("HH", cubin, 58),
     )
     headers = [struct.unpack_from("IIQQQQ", cubin, table + n * each) for n in range(count)]
-    return max((size for _, kind, *_, size in headers if kind == 8), default=0)
+    sizes = (size for _, kind, flags, *_, size in headers if kind == 8 and flags & 0x40)
+    return max(sizes, default=0)
 
 
 @pytest.mark.skipif(not onnx.defs.has("TensorScatter"), reason="needs opset 24")

@@ -93,7 +93,8 @@ def test_every_scalar_function_compiles(kind, monkeypatch):
         codes = [(x.itemsize == 2 and s.cuda_for_halves) or s.cuda for s in SCALARS.values()]
         functions = [code.partition("(")[0] for code in codes if "(" in code]
         missing = {function for function in functions if f"{function}(" not in "".join(texts)}
-        assert missing == {"checked_divisor", "shift_left", "shift_right"}  # They take integers.
+        of_integers = {"checked_divisor", "shift_left", "shift_right"}
+        assert missing == of_integers | {"to_float8", "from_float8"}  # See test_architectures.py.
 
 
 def test_bad_source_is_an_error_with_the_log():
