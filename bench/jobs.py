@@ -250,9 +250,8 @@ def published(name: str, folder: Path):
     results = {tier: s.run(None, feeds)[0] for tier, s in engines.tiers(path, use_tf32=0).items()}
     yield
     same = all(np.array_equal(classes(y), classes(expected)) for y in results.values())
-    return {tier: relative_error(y, expected) for tier, y in results.items()} | {
-        "same classes": same
-    }
+    errors = {tier: relative_error(y, expected) for tier, y in results.items()}
+    return errors | {"same classes": same}
 
 
 def on_cpu(engine: str, folder: Path):

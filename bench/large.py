@@ -21,8 +21,7 @@ def race(name: str, folder: Path):
     model, path = zoo.MODELS[name], folder / f"{name}.onnx"
     module, examples = model.built("cuda")
     expected = module(*examples).cpu().numpy()
-    arrays = (x.cpu().numpy() for x in examples)
-    feeds = dict(zip(model.export(module, examples, path), arrays, strict=True))
+    feeds = model.export(module, examples, path)
     aids = {"sizes": model.sizes, "prefer_nhwc": int(examples[0].dim() == 4)}
     makers = (
         lambda: engines.cuonnx_on_gpu(engines.open_session(engines.library("cuonnx"), path), feeds),

@@ -61,8 +61,7 @@ def float8(folder: Path):
 
     model, path = zoo.MODELS["bert-large"], folder / "large.onnx"
     module, examples = model.built("cuda")
-    arrays = (x.cpu().numpy() for x in examples)
-    feeds = dict(zip(model.export(module, examples, path), arrays, strict=True))
+    feeds = model.export(module, examples, path)
     return (yield from compared([feeds] * 2, [opened(path), opened(path, precision="fp8")]))
 
 

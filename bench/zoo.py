@@ -10,6 +10,8 @@ import torch
 import transformers
 from torch import nn
 
+from bench.engines import Feeds
+
 Axis = int | tuple[str, int]  # A named size is symbolic in the exported file.
 
 
@@ -64,15 +66,15 @@ class Large(NamedTuple):
         typed = [x.to(self.dtype) if x.is_floating_point() else x for x in examples]
         return module.eval().to(self.dtype), typed
 
-    def export(self, module: nn.Module, examples: list[torch.Tensor], path: Path) -> list[str]:
-        """Writes the file, and returns the names of its inputs."""
+    def export(self, module: nn.Module, examples: list[torch.Tensor], path: Path) -> Feeds:
+        """Writes the file, and returns the examples as its feeds."""
         names, free = [f"input{n}" for n in range(len(examples))], [x.free for x in self.inputs]
         how = {"opset_version": 17, "dynamic_axes": dict(zip(names, free, strict=True))}
         if self.dynamo:
             how = {"opset_version": 20, "dynamic_shapes": (tuple(free),), "external_data": False}
         arguments = module, tuple(examples), path
         torch.onnx.export(*arguments, input_names=names, dynamo=self.dynamo, verbose=False, **how)
-        return names
+        return {name: x.cpu().numpy() for name, x in zip(names, examples, strict=True)}
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import tracemalloc
+from dataclasses import replace
 from itertools import chain, count, islice
 from unittest import mock
 
@@ -170,6 +171,12 @@ def constant_count(session):
     return sum(
         len(kept._values) for kept in dispatcher_of(session)._specializer._constants.values()
     )
+
+
+def pretend_sm_count(session, count):
+    """Makes a session that has not run yet plan for a GPU with so many SMs."""
+    backend_of(session).target = replace(target_of(session), sm_count=count)
+    return session
 
 
 def each_candidate(session, feeds, monkeypatch):

@@ -1,7 +1,5 @@
 """Hopper's persistent attention kernel against the same graph on NumPy."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -9,13 +7,13 @@ from tests.kernels.test_attention import MASKS, feeds, model
 from tests.support import (
     FLOAT_TYPES,
     assert_close,
-    backend_of,
     each_candidate,
     latest_kernels,
     launches,
     normal,
     open_session,
     parse,
+    pretend_sm_count,
     target_of,
 )
 
@@ -27,8 +25,7 @@ def open_on_few_sms(graph, count=3):
     session = open_session(graph)
     if target_of(session).mma != "wgmma":
         pytest.skip("needs wgmma")
-    backend_of(session).target = replace(target_of(session), sm_count=count)
-    return session
+    return pretend_sm_count(session, count)
 
 
 def check(graph, calls, tolerance=4e-3):

@@ -1,11 +1,9 @@
 """Convolutions and GEMMs of 8-bit integers and of float8, in each mainloop and loader."""
 
-from dataclasses import replace
-
-import ml_dtypes
 import numpy as np
 import pytest
 
+from cuonnx.ir.dtypes import FLOAT8
 from cuonnx.kernels.conv import implicit_gemm, tiling
 from cuonnx.kernels.conv.implicit_gemm import ImplicitGemm
 from cuonnx.kernels.conv.tiling import Config, Tile
@@ -13,17 +11,15 @@ from tests.kernels.test_convolution import force, target
 from tests.ops.test_quantization import NAMES, codes
 from tests.support import (
     assert_close,
-    backend_of,
     each_candidate,
     latest_codes,
     latest_kernels,
     normal,
     open_session,
     parse,
+    pretend_sm_count,
     target_of,
 )
-
-FLOAT8 = ml_dtypes.float8_e4m3fn
 
 
 def check_integers(node, weights, shape, kinds=("u1", "i1"), zero=77):
@@ -85,9 +81,7 @@ def test_few_channels_and_small_groups(node, weights, shape, kernel):
 
 
 def on_four_sms(model):
-    session = open_session(model, tf32=True)
-    backend_of(session).target = replace(target_of(session), sm_count=4)
-    return session
+    return pretend_sm_count(open_session(model, tf32=True), 4)
 
 
 @pytest.mark.parametrize(("kinds", "to"), [(("u1", "i1"), 6), (("i1", "u1"), 3), (("i1", "i1"), 1)])

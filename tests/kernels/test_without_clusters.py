@@ -1,6 +1,5 @@
 """GPUs before Hopper split K and long KV caches through global memory, and fuse their epilogues."""
 
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -16,7 +15,7 @@ from tests.support import (
     latest_kernels,
     normal,
     open_session,
-    target_of,
+    pretend_sm_count,
 )
 
 
@@ -28,8 +27,7 @@ def older_gpu(request, monkeypatch):
 def splits(model, feeds, tolerance=4e-3):
     """Checks a few calls, each of which needs the counters back at 0, and names the kernels."""
     session, (expected,) = open_session(model), open_session(model, "numpy").run(None, feeds)
-    backend = backend_of(session)
-    backend.target = replace(target_of(session), sm_count=64)
+    backend = backend_of(pretend_sm_count(session, 64))
     with mock.patch.object(backend, "scratch", wraps=backend.scratch) as scratch:
         for _ in range(3):
             assert_close(session.run(None, feeds)[0], expected, tolerance)
