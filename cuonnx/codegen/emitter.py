@@ -182,9 +182,13 @@ class ExprEmitter:
 
     def _gather(self, x: Tensor, index: Index, axis: int) -> Value:
         source, *indices = x.args
-        number, picked = self._assert_number(x, p.BAD_INDEX), []
+        number, picked = self._assert_number(x, p.BAD_INDEX), list[Dim]()
         for tensor, size in zip(indices, source.shape[axis:], strict=False):
-            raw = self.value(tensor, broadcast_index(index[axis:], tensor))
+            at = broadcast_index(index[axis:], tensor)
+            if isinstance(tensor.base.op, p.Iota) and nonnegative(size - tensor.base.size):
+                picked += base_index(tensor, at)  # as along the other axes of GatherElements
+                continue
+            raw = self.value(tensor, at)
             text = f"checked({raw.text}, {self._builder.index(size)}, assert_flag, {number})"
             picked.append(self._unknown(text, raw.level, size))
         return self.value(source, (*index[:axis], *picked, *index[axis + indices[0].rank :]))

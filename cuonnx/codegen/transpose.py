@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from cuonnx.codegen.builder import C_TYPES, KernelBuilder, block, unrolled, wait_or_leave
@@ -30,7 +31,7 @@ from cuonnx.ir.symbolic.expr import (
     product,
     variable,
 )
-from cuonnx.ir.symbolic.indexing import Index, extents, split_among, unflatten
+from cuonnx.ir.symbolic.indexing import Index, extents, flatten, split_among, unflatten
 from cuonnx.ir.tensor import Tensor
 
 _BLOCK = 512
@@ -104,8 +105,8 @@ def generate(
         ]
 
     filling = []
-    for fill, lanes in emitter.fills.items():
-        filling += each_place([*nearest(lanes), fill], x_first=True, lanes=lanes)
+    for fill, lanes in emitter.fills:
+        filling += each_place(nearest(lanes) + fill, x_first=True, lanes=lanes)
     inside = f"if (across < {builder.index(width)} && along < {builder.index(height)})"
     storing = ["const Index across = left + x, along = top + y;", *block(inside, storing)]
     body = [
@@ -146,26 +147,42 @@ class _Staged(ExprEmitter):
     ) -> None:
         super().__init__(fusion, builder, 1, math.prod(tile) // _BLOCK, loops=("tile", "along"))
         self._levels["across"], builder.variables["across"] = Level.CHUNK, "across"
-        self.fills: dict[str, int] = {}  # statements, and the elements that each moves
+        self.fills: list[tuple[list[str], int]] = []  # statements, and the elements that they move
         self._storage, self._tile, self._width, self._room = storage, tile, width, _SHARED_BYTES
 
     def _load(self, x: Tensor, index: Index) -> Value:
-        builder, address, (wide, high) = self._builder, address_of(x, index), self._tile
-        itemsize = self._storage[x].itemsize
-        word = max(1, 4 // itemsize)  # in elements
-        pitch = wide + word  # A column is then spread over all the banks.
-        size = high * pitch * itemsize
+        builder, address, dtype = self._builder, address_of(x, index), self._storage[x]
+        if not (place := self._place_for(address, dtype)):
+            return super()._load(x, index)
+        steps = (address - variable("across", self._width), self._width)
+        lanes = math.gcd(_word(dtype), *(gcd_of_coefficients(builder.narrowed(n)) for n in steps))
+        source = f"{builder.pointer(x)} + {builder.index(address)}"
+        load = f"Pack<{C_TYPES[dtype]}, {lanes}>::load({source})"
+        self.fills.append(([f"{load}.store(&{place});"], lanes))
+        return self._define(C_TYPES[computed(x.dtype)], place, Level.CHUNK)
+
+    def _gather(self, x: Tensor, index: Index, axis: int) -> Value:
+        dtype = computed(x.dtype)
+        if not (_picks_elements(x) and (place := self._place_for(flatten(index, x.shape), dtype))):
+            return super()._gather(x, index, axis)
+        emitter = ExprEmitter(self._fusion, self._builder, 1, prefix=f"g{len(self.fills)}_")
+        emitter.checks = self.checks
+        value = emitter._gather(x, index, axis)
+        self.fills.append(([*chain(*emitter.end_pass()), f"{place} = {value.text};"], 1))
+        return self._define(C_TYPES[dtype], place, Level.CHUNK)
+
+    def _place_for(self, address: Dim, dtype: DType) -> str | None:
+        """Declares a tile for what is read at `address`, if it needs one and there is room."""
+        wide, high = self._tile
+        pitch = wide + _word(dtype)  # A column is then spread over all the banks.
+        size = high * pitch * dtype.itemsize
         transposes = _stride(address, "across") == 1 and "along" in expr.symbols(address)
         if not transposes or self.depends_on_data(address) or size > self._room:
-            return super()._load(x, index)
+            return None
         self._room -= size
-        steps = (address - variable("across", self._width), self._width)
-        lanes = math.gcd(word, *(gcd_of_coefficients(builder.narrowed(step)) for step in steps))
-        name, kind = f"tile{len(self.fills)}", builder.stored_type(x)
-        self.registers.append(f"alignas(8) __shared__ {kind} {name}[{high}][{pitch}];")
-        load = f"Pack<{kind}, {lanes}>::load({builder.pointer(x)} + {builder.index(address)})"
-        self.fills[f"{load}.store(&{name}[y][x]);"] = lanes
-        return self._define(C_TYPES[computed(x.dtype)], f"{name}[y][x]", Level.CHUNK)
+        name = f"tile{len(self.fills)}"
+        self.registers.append(f"alignas(8) __shared__ {C_TYPES[dtype]} {name}[{high}][{pitch}];")
+        return f"{name}[y][x]"
 
 
 class _Addresses(ExprEmitter):
@@ -177,10 +194,17 @@ class _Addresses(ExprEmitter):
         self.value(fusion.root, fusion.stores[fusion.root])
 
     def _load(self, x: Tensor, index: Index) -> Value:
-        address = address_of(x, index)
+        self._note(address_of(x, index))
+        return Value("", Level.ROW)
+
+    def _gather(self, x: Tensor, index: Index, axis: int) -> Value:
+        if _picks_elements(x):
+            self._note(flatten(index, x.shape))
+        return super()._gather(x, index, axis)
+
+    def _note(self, address: Dim) -> None:
         if expr.symbols(address) >= {*self._fusion.axes} and not self.depends_on_data(address):
             self.found.append(address)
-        return Value("", Level.ROW)
 
 
 def find_sides(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Sides | None:
@@ -194,6 +218,17 @@ def find_sides(fusion: Fusion, storage: Mapping[Tensor, DType]) -> Sides | None:
             if _stride(address, across[-1]) == 1 and shorter >= _SHORTEST:
                 return Sides(across, along)
     return None
+
+
+def _picks_elements(gather: Tensor) -> bool:
+    """True if a Gather indexes its source's last axis. It then reads best in its own order."""
+    assert isinstance(gather.op, p.Gather)
+    return gather.op.axis + len(gather.args) - 1 == gather.args[0].rank
+
+
+def _word(dtype: DType) -> int:
+    """Counts the elements in a bank of shared memory."""
+    return max(1, 4 // dtype.itemsize)
 
 
 def _contiguous_groups(axes: list[Symbol], address: Dim) -> list[list[Symbol]]:

@@ -145,6 +145,7 @@ class Attention(ExternOp):
     """
 
     has_kernel = True
+    WIDEST = 256  # of the values; the queries and keys may be twice as wide on Hopper
 
     scale: float
     cap: float | None  # before the steps, a score becomes `tanh(score) * cap`

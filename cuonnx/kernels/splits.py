@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cuonnx.compiler.target import Target
 from cuonnx.cuda.protocol import Backend
 
-_GROUPS = 1024  # as in splits.cuh
+_GROUPS = 1024
 _RESULT_BYTES = 8 << 20
 
 
@@ -24,7 +24,8 @@ class Splits:
 
     @property
     def value(self) -> str:
-        return "ClusterSplit{}" if self.target.has_clusters else "MemorySplit{arrivals}"
+        in_memory = f"MemorySplit<{_GROUPS}>{{arrivals}}"
+        return "ClusterSplit{}" if self.target.has_clusters else in_memory
 
     def arguments(self, count: int, backend: Backend) -> list[int]:
         """Gives the `parameters` for a launch in which `count` blocks share each reduction."""

@@ -122,3 +122,23 @@ def test_a_plan_and_a_segment_print_with_their_nodes():
     kernel, gemm = str(plans(session)[0]).splitlines()
     assert gemm.startswith("Linear")
     assert kernel == "Kernel -> [float32[s0, 32]]  # Relu node 'y'"
+
+
+@pytest.mark.parametrize("way", ["broadcast", "tiled"])
+def test_a_matrix_for_each_head_is_not_copied_for_each_item_of_the_batch(way):
+    repeat = """b = Shape<end=1>(x)  times = Concat<axis=0>(b, ones)  all = Tile(w, times)
+        rows = Shape<start=2>(heads)  shape = Concat<axis=0>(last, rows)
+        flat = Reshape(heads, shape)  y = MatMul(flat, all)"""
+    model = parse(
+        f"""g (float[B,N,3,8] x) => (float[] y)
+            <int64[2] ones = {{1, 1}}, int64[1] last = {{-1}}> {{
+            heads = Transpose<perm=[0,2,1,3]>(x)
+            {repeat if way == "tiled" else "y = MatMul(heads, w)"}
+        }}""",
+        w=normal((3, 8, 20)),
+    )
+    session, reference = open_session(model), open_session(model, "numpy")
+    for shape in [(4, 5), (2, 17), (3, 2)]:
+        feeds = {"x": normal((*shape, 3, 8))}
+        assert_close(session.run(None, feeds)[0], reference.run(None, feeds)[0])
+    assert launches(session) == ["Linear", "Fusion"]  # The second puts the result in order.

@@ -8,6 +8,7 @@ from tests.support import (
     FLOAT_TYPES,
     assert_close,
     each_candidate,
+    latest_codes,
     latest_kernels,
     launches,
     normal,
@@ -84,6 +85,45 @@ def test_every_config_of_every_head_size(widths, monkeypatch):
         assert_close(session.run(None, call)[0], expected, 4e-3)
         ran.update(latest_kernels(session))
     assert {KERNEL, "attention"} <= ran
+
+
+@pytest.mark.parametrize(
+    ("widths", "mask"),
+    [((512, 512), "none"), ((272, 64), "causal"), ((24, 336), "additive")],
+    ids=str,
+)
+def test_the_widest_heads_store_no_scores(widths, mask):
+    graph = model("float16", mask, *widths)
+    session = check(graph, [feeds("float16", *n, *widths) for n in [(135, 135), (97, 150)]])
+    assert "Linear" not in launches(session)
+
+
+def test_the_widest_heads_may_share_their_keys():
+    kinds = "float16[B,4,N,320] q, float16[B,2,N,320] k, float16[B,2,N,320] v"
+    graph = parse(
+        f"g ({kinds}) => (float16[] y) {{ y = Attention<is_causal=1>(q, k, v) }}", opset=23
+    )
+    check(graph, [operands(2, n, n, 4, 2, 320) for n in (70, 1)])
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "tile"),
+    [
+        (197, 197, 64, 128),
+        (257, 257, 16, 96),
+        (200, 257, 16, 144),
+        (450, 77, 40, 96),
+        (130, 168, 16, 96),
+        (130, 50, 96, 64),
+    ],
+)
+def test_a_fixed_length_gets_a_tile_that_fits(queries, keys, width, tile):
+    q, kv = f"float16[1,2,{queries},{width}]", f"float16[1,2,{keys},{width}]"
+    inputs = f"{q} q, {kv} k, {kv} v, float16[1,2,{queries},{keys}] m"
+    graph = parse(f"g ({inputs}) => (float16[] y) {{ y = Attention(q, k, v, m) }}", opset=23)
+    call = operands(1, queries, keys, width=width) | {"m": normal((1, 2, queries, keys), "f2")}
+    (code,) = (x for x in latest_codes(check(graph, [call])) if x.name == KERNEL)
+    assert f"<Half, {width}, {width}, {tile}," in code.text
 
 
 def windows(length):

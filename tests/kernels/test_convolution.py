@@ -21,6 +21,7 @@ from tests.support import (
 )
 
 TILES = tiling.DEFAULT_TILES + tiling.TUNED_TILES + tiling.WGMMA_TILES
+DEEP = (128, 64, (4, 4, 8))  # Only one of its patches fits at a time.
 BOX = (128, 32, (4, 4, 8))
 
 
@@ -88,6 +89,8 @@ def test_every_tile_and_split(kind, tile, split_k, monkeypatch):
         ("float", "pads=[5,7], dilations=[3]", (96, 96, 5), (2, 150), (150,), (128, 96, (128,)), 3),
         ("float", "strides=[2]", (16, 8, 9), (3, 80), (36,), (192, 16, (30,)), 1),
         ("float16", "pads=[1,1,1,1,1,0]", (32, 32, 3, 3, 3), (2, 5, 3, 10), (5, 3, 9), BOX, 1),
+        ("float16", "pads=[1,1,1,1,1,1]", (64, 256, 3, 3, 3), (1, 3, 3, 7), (3, 3, 7), DEEP, 2),
+        ("float16", "pads=[4,3,4,3]", (16, 64, 8, 7), (1, 9, 9), (10, 9), (128, 16, (12, 9)), 1),
     ],
 )
 def test_patches(kind, node, weights, shape, outputs, tile, split_k, monkeypatch):

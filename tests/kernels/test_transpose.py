@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from cuonnx.errors import InvalidArgument
 from cuonnx.kernels import sequence
 from tests.support import (
     assert_close,
@@ -105,3 +106,19 @@ def test_every_variant_serves_a_side_that_has_become_short(shape, monkeypatch):
     for _ in each_candidate(session, {"x": x}, monkeypatch):
         assert_close(session.run(None, {"x": x})[0], x.T, 0)
     assert latest_kernels(session) == ["transpose"]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", "f4"), ("float16", "f2"), ("int8", "i1")])
+def test_a_gather_of_elements_is_read_in_its_own_order(kind, dtype):
+    session = open_session(f"""g ({kind}[B,M,50] x, int64[B,M,N] i) => ({kind}[] y) {{
+        g = GatherElements<axis=2>(x, i)  y = Transpose<perm=[0,2,1]>(g)
+    }}""")
+    x, i = normal((3, 131, 50), dtype, scale=30), np.arange(3 * 131 * 37) * 7 % 100 - 50
+    i = i.reshape(3, 131, 37)
+    assert_close(
+        session.run(None, {"x": x, "i": i})[0], np.take_along_axis(x, i, 2).swapaxes(1, 2), 0
+    )
+    assert latest_kernels(session) == ["transpose"]
+    i[2, 130, 36] = 50
+    with pytest.raises(InvalidArgument, match="GatherElements"):
+        session.run(None, {"x": x, "i": i})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -51,14 +52,21 @@ def fuse(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
         return None
     has_kernel = target.allows_tensor_cores(x.dtype)
     # The first matmul of attention must stay as it is, until the second has been looked at.
-    widths = _widths(x.dtype, target)
+    widths = _widths(x.dtype, target, x.shape[-2], x.args[1].shape[-2:])
     may_fuse = has_kernel and any(size in widths for size in x.args[1].shape[-2:])
     return _as_attention(x, uses, target) if may_fuse else _by_group(x)
 
 
-def _widths(dtype: DType, target: Target) -> range:
-    """Lists the sizes of the heads that the kernels take."""
-    return range(8, 257 if target.has_wgmma_for(dtype) else 129, 8)
+def _widths(dtype: DType, target: Target, queries: Dim, keys: Shape) -> list[int]:
+    """Lists the sizes of the heads that the kernels take. One of `keys` is their number.
+
+    The widest would be slow with a KV cache, so they need as many keys as queries.
+    """
+    widest = Attention.WIDEST if target.has_wgmma_for(dtype) else 128
+    own = (n for n in keys if n == queries or expr.lone_atom(n))
+    is_self = any(expr.hint(n) == expr.hint(queries) for n in own)
+    halved = range(widest + 16, 2 * widest + 1, 16)
+    return [*range(8, widest + 1, 8), *(halved if is_self and widest == Attention.WIDEST else ())]
 
 
 def _by_group(x: Tensor) -> Tensor | None:
@@ -100,12 +108,14 @@ def _as_attention(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
             v = v.args[0]
         else:
             q, k = (y.with_base(y.base.cast(FLOAT32)) for y in (q, k))
-    widths = _widths(v.dtype, target)
+    widths = _widths(v.dtype, target, q.shape[-2], v.shape[-2:-1])
     if q.dtype != v.dtype or any(width not in widths for width in (q.shape[-1], v.shape[-1])):
         return None
     operands = [q, k.transposed, v, *scores.operands]
     operands = [y.reshaped((*scores.shape[:-2], 1, 1)[:2] + y.shape[-2:]) for y in operands]
     batch, heads, queries, _ = operands[0].shape
+    if int(v.shape[-1]) > Attention.WIDEST:
+        operands = _with_halved_values(operands)
     operands[1:3] = map(_unrepeated, operands[1:3])
     if lengths := _lengths(scores):
         operands[2] = _uncleared(operands[2], lengths)
@@ -114,8 +124,20 @@ def _as_attention(x: Tensor, uses: Uses, target: Target) -> Tensor | None:
     op = Attention(scale, scores.cap, tuple(scores.steps), zeroes_nan, bool(lengths))
     factors = [y.base for y in scores.matmul.args if scaled(y.base)]
     origin = joint([*factors, *scores.inner, *reversed(inner), x])
-    result = Tensor(op, operands, (batch, queries, heads, v.shape[-1]), v.dtype, origin)
-    return result.cast(x.dtype).permute([0, 2, 1, 3]).reshaped(x.shape)
+    shape = (batch, queries, operands[0].shape[1], operands[2].shape[3])
+    result = Tensor(op, operands, shape, v.dtype, origin).cast(x.dtype)
+    result = result.reshaped((batch, queries, heads, v.shape[-1]))
+    return result.permute([0, 2, 1, 3]).reshaped(x.shape)
+
+
+def _with_halved_values(operands: Sequence[Tensor]) -> list[Tensor]:
+    """Makes two heads of each, with half of its values, so that their results fit in registers."""
+    q, k, v, *masks = operands
+    batch, heads, keys, width = v.shape
+    halves = v.reshaped((batch, heads, keys, 2, width // 2)).permute([0, 1, 3, 2, 4])
+    pairs = (batch, heads, 2)
+    q, k, *masks = (y.unsqueeze(2).broadcast(pairs + y.shape[2:]) for y in (q, k, *masks))
+    return [y.reshaped((batch, 2 * heads, *y.shape[3:])) for y in (q, k, halves, *masks)]
 
 
 def _unrepeated(x: Tensor) -> Tensor:

@@ -154,10 +154,16 @@ def _lines_as_channels(
     """Treats all the taps along the last spatial axis as the channels of one pixel.
 
     Three channels would leave most of each vector load empty, but seven pixels of three channels do
-    not. The new pixels overlap in a copy of the image that is padded until each is aligned.
+    not. The new pixels overlap in a copy of the image that is padded until each is aligned. If a
+    copy in which they lie apart is no larger, that spares the GEMM the padding between the taps.
     """
     unit, axis = _VECTOR_BYTES // image.dtype.itemsize, image.rank - 2
     multiple = unit // math.gcd(unit, window.stride)
+    width, padded = window.taps * (each := int(image.shape[-1])), each + -each % multiple
+    if padded > each and width + -width % unit <= window.stride * padded:
+        pixels = unfold(image, axis, window, outputs, fill)
+        pixels = _with_zeros(pixels.reshaped((*image.shape[:axis], outputs, width)), unit)
+        return contiguous(pixels), weights.reshaped((*weights.shape[:-2], 1, width))
     image, weights = _with_zeros(image, multiple), _with_zeros(weights, multiple)
     length = (outputs + (window.taps - 1) // window.stride) * window.stride
     starts, shape = put((0,) * image.rank, axis, window.start), put(image.shape, axis, length)

@@ -18,7 +18,7 @@ from cuonnx.compiler.passes.matching import (
     operands_of,
     scaled,
 )
-from cuonnx.compiler.passes.operands import contiguous
+from cuonnx.compiler.passes.operands import contiguous, matrix
 from cuonnx.compiler.passes.packing import Int8Gemm
 from cuonnx.compiler.target import Target
 from cuonnx.ir import graph
@@ -29,14 +29,43 @@ from cuonnx.ir.extern.quantized import IntegerMatMul
 from cuonnx.ir.functions import concat, pad
 from cuonnx.ir.graph import Uses
 from cuonnx.ir.origins import joint
-from cuonnx.ir.symbolic.expr import ceil_divide
-from cuonnx.ir.tensor import Tensor, full
+from cuonnx.ir.symbolic.expr import ceil_divide, gcd_of_coefficients, hint, product
+from cuonnx.ir.symbolic.indexing import base_index, coordinates
+from cuonnx.ir.tensor import Tensor, full, put
+
+_MAX_HEADS = 128
 
 
 def lower(x: Tensor) -> Tensor | None:
     """Turns a float MatMul into a Linear."""
-    floats = isinstance(x.op, p.MatMul) and x.dtype in FLOATS
-    return Tensor(Linear(), x.args, x.shape, x.dtype) if floats else None
+    if not (isinstance(x.op, p.MatMul) and x.dtype in FLOATS):
+        return None
+    return _with_batch_in_rows(x) or Tensor(Linear(), x.args, x.shape, x.dtype)
+
+
+def _with_batch_in_rows(x: Tensor) -> Tensor | None:
+    """Gives each head one GEMM for the whole batch, if its right operand would be copied per item.
+
+    That is how relative positions meet the queries.
+    """
+    a, b = x.args
+    if not any(isinstance(view.op, p.Broadcast) for view in b.views()) or matrix(b):
+        return None
+    count, (rows, columns) = product(x.shape[:-2]), x.shape[-2:]
+    factor = gcd_of_coefficients(count)
+    for heads in (n for n in range(2, _MAX_HEADS + 1) if factor % n == 0 and n != count):
+        left, right = (y.reshaped((count // heads, heads, *y.shape[-2:])) for y in (a, b))
+        index = coordinates(right.shape)
+        if base_index(right, index) != base_index(right, put(index, 0, 0)):
+            continue
+        left = left.permute([1, 0, 2, 3]).reshaped((heads, count // heads * rows, a.shape[-1]))
+        if not (matrix(left) or hint(a.size) <= hint(b.size)):
+            return None
+        args = [left, right.slice(0, 0, 1).reshaped(right.shape[1:])]
+        whole = Tensor(Linear(), args, (*left.shape[:2], columns), x.dtype, x.origin)
+        by_head = whole.reshaped((heads, count // heads, rows, columns))
+        return by_head.permute([1, 0, 2, 3]).reshaped(x.shape)
+    return None
 
 
 def lower_integers(x: Tensor, target: Target) -> Tensor | None:

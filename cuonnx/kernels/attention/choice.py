@@ -16,9 +16,7 @@ from cuonnx.kernels.attention.heads import Heads
 from cuonnx.kernels.launchable import Bindings, Candidate, Candidates, Launchable, LaunchSpec
 from cuonnx.kernels.registry import implements
 
-# The fewest rows of queries for the general kernel, and for each config of the persistent one.
-_GENERAL_FROM = 17
-_PERSISTENT_FROM = (96, 448)
+_GENERAL_FROM = 17  # rows of queries
 
 
 @implements(Attention)
@@ -32,18 +30,23 @@ class FlashAttention(Launchable):
         self.buffers, self.checks, self.rounded = heads.buffers, heads.checks, flash.extents(heads)
         self._kernels: dict[str, Callable[[], Kernel]] = {}  # in the order of their ranges
         starts = []
-        if heads.has_cache and heads.target.allows_mma_in_half(heads.x.dtype):
+        is_wide = heads.widest > Attention.WIDEST  # Only one kernel keeps queries out of registers.
+        if heads.has_cache and heads.target.allows_mma_in_half(heads.x.dtype) and not is_wide:
             self._kernels["attention_decode"] = cache(partial(decode.generate, heads))
             self.rounded = [*self.rounded, *decode.extents(heads)]
             starts.append(_GENERAL_FROM)
-        self._kernels["attention"] = cache(partial(flash.generate, heads))
+        configs = flash_sm90.configs(heads) if heads.target.has_wgmma_for(heads.x.dtype) else {}
+        if is_wide:
+            only, _ = configs.popitem()
+            self._kernels["attention_sm90"] = cache(partial(flash_sm90.generate, heads, only))
+        else:
+            self._kernels["attention"] = cache(partial(flash.generate, heads))
         self._always = len(self._kernels)
-        may_fill_gpu = not isinstance(heads.tiles, int) or self._fills_gpu(int)
-        if heads.target.has_wgmma_for(heads.x.dtype) and may_fill_gpu:
-            for config, start in zip(flash_sm90.configs(heads), _PERSISTENT_FROM, strict=False):
+        if not isinstance(heads.tiles, int) or self._fills_gpu(int):
+            for config, start in configs.items():
                 generate = partial(flash_sm90.generate, heads, config)
                 self._kernels[f"attention_sm90 {config}"] = cache(generate)
-                starts.append(start)
+                starts += [start] if start else []
         # Each term is 0 or 1. Unlike the rows themselves, this makes few buckets.
         self._range = 1 + sum(2 * heads.rows // (heads.rows + start) for start in starts)
         self.rounded = [*self.rounded, self._range]

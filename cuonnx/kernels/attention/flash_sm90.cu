@@ -9,7 +9,7 @@
 #pragma once
 #include "attention/rows.cuh"
 #include "pipeline.cuh"
-#include "wgmma.cuh"
+#include "wgmma_columns.cuh"
 
 // Rows of any width in shared memory, as one Tile for each 128 bytes of them. They are stored in such an order that
 // a thread gets `Adjacent` neighbours among the columns of a wgmma's result, where it would get two.
@@ -50,9 +50,7 @@ struct TileRing {
     DEVICE const Stage& operator[](unsigned n) const { return stages[n % Stages]; }
     DEVICE void wait(unsigned n) const { full(n).wait(n / Stages); }
 
-    DEVICE void release(unsigned n) const {
-        if (threadIdx.x % 32 == 0) barriers[n % Stages].empty.arrive();
-    }
+    DEVICE void release(unsigned n) const { barriers[n % Stages].empty.arrive(); }
 };
 
 // What the producer tells the consumers of one job. It visits the tiles of keys from `span.begin` to `span.end`.
@@ -148,7 +146,7 @@ struct PersistentAttention {
     DEVICE void run(HeadsOf heads_of, Index batch, Index groups, Index rows, float scale) const {
         const JobOrder<Uneven> order{batch * groups, quotient(rows + QUERIES - 1, QUERIES)};
         if (threadIdx.x == 0) {
-            for (StageBarriers& each : shared.of_q) each.full.init(WARPGROUP + 1), each.empty.init(4 * Consumers);
+            for (StageBarriers& each : shared.of_q) each.full.init(WARPGROUP + 1), each.empty.init(WARPGROUP * Consumers);
             for (StageBarriers& each : shared.of_k) each.full.init(WARPGROUP), each.empty.init(4 * Consumers);
             for (StageBarriers& each : shared.of_v) each.full.init(WARPGROUP), each.empty.init(4 * Consumers);
             for (MBarrier& turn : shared.turns) turn.init(4);
@@ -210,6 +208,8 @@ struct PersistentAttention {
         unsigned weights[Keys / 16][4] = {}, queries[QTile::STEPS][4], step = 0, round = 0;
         RowStatistics rows;
         Index top = 0, end = 0;
+        // Only wgmmas read the keys and values. Each thread reads the queries and the job, so it releases those itself.
+        const bool speaks_for_warp = threadIdx.x % 32 == 0;
 #pragma unroll 1
         for (;; ++step, top += Keys) {
             const bool begins_job = top >= end;
@@ -228,9 +228,9 @@ struct PersistentAttention {
             start_scores(scores, queries, q[round].lines[0].at(64 * warpgroup, 0, 0), k[step]);
             v.wait(step);
             start_values(result, weights, v[step]);
-            if (threadIdx.x % 32 == 0) shared.turns[(warpgroup + 1) % Consumers].arrive();
+            if (speaks_for_warp) shared.turns[(warpgroup + 1) % Consumers].arrive();
             wgmma_wait<1>(scores);
-            k.release(step);
+            if (speaks_for_warp) k.release(step);
             if (HoldQueries ? begins_job : top + Keys >= end) q.release(round);
 
             const float last_sums[2] = {rows.row_sum[0], rows.row_sum[1]};
@@ -243,7 +243,7 @@ struct PersistentAttention {
             pin(scores), pin(rows.row_sum);
             v.wait(step);  // It has ended, but its branch keeps the assembler from waiting before the softmax.
             wgmma_wait<0>(result);
-            v.release(step);
+            if (speaks_for_warp) v.release(step);
             if (begins_job && step > 0) store(result, last_sums, heads_of, round - 1);
 #pragma unroll
             for (int n = 0; n < 8 * VTile::STEPS; ++n) result[n / 4][n % 4] *= rows.rescale[n % 4 / 2];
@@ -259,7 +259,7 @@ struct PersistentAttention {
     DEVICE static void start_scores(float (&scores)[Keys / 8][4], unsigned (&held)[QTile::STEPS][4], const T* queries, const KTile& keys) {
         const auto start = [&](auto adds, int n) {
             constexpr bool ADDS = is_same<decltype(adds), Adds>;
-            if constexpr (HoldQueries) wgmma<Keys, ADDS>(T(), scores, held[n], &keys, KTile::offset(n));
+            if constexpr (HoldQueries) wgmma_columns<Keys, ADDS>(T(), scores, held[n], &keys, KTile::offset(n));
             else wgmma<ADDS>(T(), scores, queries, &keys, QTile::offset(n), KTile::offset(n));
         };
         wgmma_fence();

@@ -18,12 +18,12 @@ struct Layer {
     static constexpr bool CONSTANT_WEIGHTS = ConstantWeights, MAY_SPLIT = MaySplit;
 };
 
-template <class Layer, class Loader, int BlockN, class Copies, class Images, class Mainloop, class Split, class Prologue, class Epilogue>
+template <class Layer, class Loader, int BlockN, int Unrolled, class Copies, class Images, class Mainloop, class Split, class Prologue, class Epilogue>
 DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int split_k, Split splits, const Prologue& prologue, const Epilogue& epilogue) {
     using T = typename Images::Element;
     using Acc = typename Layer::Acc;
     constexpr int BLOCK_M = Loader::BLOCK_M, STAGES = Loader::STAGES, THREADS = 2 * BLOCK_M, LANES = Layer::LANES;
-    constexpr int ACROSS = (Layer::OUTPUTS + BlockN - 1) / BlockN, GRAINS = Loader::K_TILES / Loader::GRAIN;
+    constexpr int ACROSS = (Layer::OUTPUTS + BlockN - 1) / BlockN, GRAIN = Loader::GRAIN, GRAINS = Loader::K_TILES / GRAIN;
     constexpr bool MAY_SPLIT = Layer::MAY_SPLIT && GRAINS > 1, IN_CLUSTER = MAY_SPLIT && Split::IN_CLUSTER;
     struct Stages {
         Tile<typename Layer::Weight, BlockN, 128 / sizeof(T)> weights[STAGES];
@@ -41,19 +41,20 @@ DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int sp
     if (!MAY_SPLIT) split_k = 1;
     const unsigned tile = blockIdx.x / split_k, split = blockIdx.x - tile * split_k;
     const int left = tile % ACROSS * BlockN, group = tile / ACROSS % Layer::GROUPS;
-    const int first_k_tile = GRAINS * split / split_k * Loader::GRAIN, k_tiles = GRAINS * (split + 1) / split_k * Loader::GRAIN - first_k_tile;
-    Loader loader(images, shared.stages.pixels, tile / ACROSS / Layer::GROUPS, first_k_tile, k_tiles);
+    const int first_grain = GRAINS * split / split_k, grains = GRAINS * (split + 1) / split_k - first_grain;
+    Loader loader(images, shared.stages.pixels, tile / ACROSS / Layer::GROUPS, first_grain, grains);
     if (loader.is_spare()) return;
     Copies of_pixels, of_weights;
-    const auto load_weights = [&](int k_tile, unsigned stage, unsigned phase) {
-        mainloop.template load<THREADS>(shared.stages.weights[stage], shared.barriers[stage], phase, group * Layer::OUTPUTS + left, loader.column(k_tile), of_weights);
+    const auto load_weights = [&](int grain, int ahead, unsigned stage, unsigned phase) {
+        const int column = loader.column(grain + ahead / GRAIN, ahead % GRAIN);
+        mainloop.template load<THREADS>(shared.stages.weights[stage], shared.barriers[stage], phase, group * Layer::OUTPUTS + left, column, of_weights);
     };
 
     if (!Layer::CONSTANT_WEIGHTS) pdl_wait();
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < STAGES && k_tile < k_tiles; ++k_tile) {
+    for (int k_tile = 0; k_tile < STAGES && k_tile < grains * GRAIN; ++k_tile) {
         mainloop.init(shared.barriers[k_tile], THREADS / 32);
-        load_weights(k_tile, k_tile, 0), of_weights.land();
+        load_weights(0, k_tile, k_tile, 0), of_weights.land();
     }
     loader.locate(group);
     if (Layer::CONSTANT_WEIGHTS) pdl_wait();
@@ -69,16 +70,21 @@ DEVICE void implicit_gemm(const Images& images, const Mainloop& mainloop, int sp
     PipelineState<STAGES> state(0);
     unsigned previous = STAGES - 1;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
-        const auto refill = [&] {
-            loader.refill(k_tile, previous, of_pixels);
-            const int next = k_tile + STAGES - 1;
-            if (Loader::K_TILES > STAGES && k_tile > 0 && next < k_tiles) load_weights(next, previous, state.phase + (state.stage > 0));
-        };
-        const auto& pixels = loader.operand(k_tile, state.stage, prologue);
-        mainloop.template multiply<Loader::STEPS>(acc, pixels, shared.stages.weights[state.stage], shared.barriers[state.stage], state.phase, refill);
-        of_pixels.land(), of_weights.land(), cp_async_commit();
-        previous = state.stage;
+    for (int grain = 0; grain < grains; ++grain) {
+        loader.begin(grain);
+#pragma unroll Unrolled
+        for (int within = 0; within < GRAIN; ++within, state.advance()) {
+            const auto refill = [&] {
+                loader.refill(grain, previous, of_pixels);
+                const int ahead = within + STAGES - 1;
+                if (Loader::K_TILES > STAGES && (grain > 0 || within > 0) && grain + ahead / GRAIN < grains)
+                    load_weights(grain, ahead, previous, state.phase + (state.stage > 0));
+            };
+            const auto& pixels = loader.operand(grain, within, state.stage, prologue);
+            mainloop.template multiply<Loader::STEPS>(acc, pixels, shared.stages.weights[state.stage], shared.barriers[state.stage], state.phase, refill);
+            of_pixels.land(), of_weights.land(), cp_async_commit();
+            previous = state.stage;
+        }
     }
     cp_async_wait<0>();
     if constexpr (MAY_SPLIT && !IN_CLUSTER)

@@ -133,7 +133,7 @@ class ImplicitGemm(WindowKernel[Config]):
         layer = [self.accumulator_type, weight, self._groups, inputs, self._tiling.outputs]
         flags = self._weights.is_constant, self._tiling.is_main_path
         layer += self.lanes, batch, *(str(flag).lower() for flag in flags)
-        box = (1, 1, *tile.box)[-3:] if tile.box else ()
+        box = (self._tiling.patch_buffers(tile), *(1, 1, *tile.box)[-3:]) if tile.box else ()
         loader = ["This", "decltype(images)", tile.height, self._tiling.stages(tile), *box]
         units = max(4, -(-4 * tile.width // tile.height))  # that a thread copies of one operand
         copies = "AsyncCopies" if self.target.has_cp_async else f"RegisterCopies<{units}>"
@@ -145,6 +145,7 @@ class ImplicitGemm(WindowKernel[Config]):
         else:
             rows = "{" + f"{self.pointers[1]}, {self._k}, {self.channels}" + "}"
             loop = f"{self._mainloop}<{mma.operands(self.anchor)}, {weight}> mainloop{{{{{rows}}}}}"
+        shape = f"{tile.width}, {self._tiling.unrolled(tile)}"
         plugs = f"mainloop, split_k, {self._splits.value}, prologue, epilogue"
         body = [
             *self.head,
@@ -152,7 +153,7 @@ class ImplicitGemm(WindowKernel[Config]):
             f"using This = Layer<{', '.join(map(str, layer))}>;",
             f"using Loader = {'Patch' if box else 'Gather'}Loader<{', '.join(map(str, loader))}>;",
             f"const {loop};",
-            f"implicit_gemm<This, Loader, {tile.width}, {copies}>(images, {plugs});",
+            f"implicit_gemm<This, Loader, {shape}, {copies}>(images, {plugs});",
         ]
-        bounds = f"{2 * tile.height}, {tile.occupancy}"
+        bounds = f"{2 * tile.height}, {self._tiling.occupancy(tile)}"
         return self.builder.function(_HEADER, self.name, bounds, body, shared_bytes, leading)

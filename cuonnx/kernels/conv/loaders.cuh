@@ -1,7 +1,8 @@
 // The two loaders of the implicit GEMM, which bring a block's pixels into shared memory in units of 16 bytes.
 //
-// A loader decides which pixels a tile has, and in which order K goes through taps and channels. `start` and
-// `refill` begin its loads, and `operand` waits for those of one k-tile. A split of K takes `GRAIN` k-tiles at a time.
+// A loader decides which pixels a tile has, and in which order K goes through taps and channels. K is cut into grains
+// of `GRAIN` k-tiles, which no split divides. A k-tile is known by its grain, counted from the block's first, and its
+// place within that. After `start`, a loader may load and wait as a grain `begin`s, or in each `operand` and `refill`.
 #pragma once
 #include "conv/window.cuh"
 #include "smem_tile.cuh"
@@ -24,7 +25,7 @@ struct GatherLoader {
     const Images& images;
     Shared& shared;
     const Index top;
-    const int first, count;  // of the block's k-tiles
+    const int first, count;  // of the block's grains
     // A warp copies its own rows, and a thread one unit of four of them. Spare rows repeat the last.
     const unsigned unit = threadIdx.x % 8, warp_top = threadIdx.x / 32 * 16, own_row = threadIdx.x % 32 / 8;
     Place corners[4];
@@ -33,7 +34,7 @@ struct GatherLoader {
         : images(images), shared(shared), top(tile * BlockM), first(first), count(count) {}
 
     DEVICE bool is_spare() const { return top >= images.pixels(); }
-    DEVICE int column(int k_tile) const { return (first + k_tile) * 8 * UNIT; }  // of the weights
+    DEVICE int column(int k_tile, int) const { return (first + k_tile) * 8 * UNIT; }  // of the weights
 
     DEVICE int rows() const { return lesser_of<Index>(BlockM, images.pixels() - top); }
     DEVICE Pixel pixel(int row, int end) const { return {top + lesser_of(row, end - 1), row < end}; }
@@ -57,14 +58,16 @@ struct GatherLoader {
         }
     }
 
-    DEVICE const auto& operand(int, unsigned stage, NoPrologue) const {
+    DEVICE void begin(int) const {}
+
+    DEVICE const auto& operand(int, int, unsigned stage, NoPrologue) const {
         cp_async_wait<AHEAD - 1>();
         return shared[stage];
     }
 
     // A matrix may have a prologue (see codegen/prologue.py), which each thread applies to the units that it has copied.
     template <class Prologue>
-    DEVICE const auto& operand(int k_tile, unsigned stage, const Prologue& prologue) const {
+    DEVICE const auto& operand(int k_tile, int, unsigned stage, const Prologue& prologue) const {
         const int vector = (first + k_tile) * 8 + unit;
         const auto at_row = prologue(lesser_of(vector, UNITS - 1));
         cp_async_wait<AHEAD - 1>();
@@ -100,27 +103,25 @@ struct GatherLoader {
 };
 
 // A tile is a box of one image. The inputs under it, its patch, are loaded once and serve all taps, which
-// saves most of the traffic through L2 and shared memory. A patch has 128 bytes of the channels at a time,
-// or all of them if that does not divide them. They must be a multiple of 32 bytes.
-template <class Layer, class Images, int BlockM, int Stages, int Depth, int Height, int Width>
+// saves most of the traffic through L2 and shared memory. A grain is a patch with 128 bytes of the channels, or
+// with all of them if that does not divide them. They must be a multiple of 32 bytes. With two `Buffers`, the
+// next patch loads while this one is multiplied.
+template <class Layer, class Images, int BlockM, int Stages, int Buffers, int Depth, int Height, int Width>
 struct PatchLoader {
     using T = typename Images::Element;
     using Z = typename Images::Deep;
     using Y = typename Images::Down;
     using X = typename Images::Across;
     static constexpr int BLOCK_M = BlockM, STAGES = Stages, UNIT = 16 / sizeof(T), STEPS = 4;
-    static constexpr int CHUNKS = Layer::INPUTS % (8 * UNIT) ? 1 : Layer::INPUTS / (8 * UNIT), UNITS_IN_TAP = Layer::INPUTS / UNIT / CHUNKS;
-    static constexpr int UNITS = Images::TAPS * UNITS_IN_TAP, GRAIN = (UNITS + 7) / 8, K_TILES = CHUNKS * GRAIN;
+    static constexpr int GRAINS = Layer::INPUTS % (8 * UNIT) ? 1 : Layer::INPUTS / (8 * UNIT), UNITS_IN_TAP = Layer::INPUTS / UNIT / GRAINS;
+    static constexpr int UNITS = Images::TAPS * UNITS_IN_TAP, GRAIN = (UNITS + 7) / 8, K_TILES = GRAINS * GRAIN;
     static constexpr int COLUMNS = X::span(Width), LINES = Y::span(Height), PIXELS = Z::span(Depth) * LINES * COLUMNS;
     static constexpr int PITCH = UNITS_IN_TAP + 1;  // It is odd, so eight adjacent pixels lie in different banks.
-    struct Shared {
-        Pack<unsigned, 4> steps[GRAIN];  // the units from a window's corner to each step of a k-tile
-        T patches[CHUNKS > 1 ? 2 : 1][PIXELS * PITCH][UNIT];
-    };
+    using Shared = T[Buffers][PIXELS * PITCH][UNIT];
 
     const Images& images;
     Shared& shared;
-    const int first, count;  // of the block's k-tiles
+    const int first, count;  // of the block's grains
     Index image, z, y, x;    // of the first output
     Place corner;
     unsigned own;  // the unit of the patch at which this lane's row of an ldmatrix begins
@@ -132,16 +133,11 @@ struct PatchLoader {
     }
 
     DEVICE bool is_spare() const { return image >= images.count; }
-
-    DEVICE int column(int k_tile) const {
-        const unsigned n = first + k_tile;
-        return CHUNKS == 1 ? n * 8 * UNIT : n % GRAIN * Layer::INPUTS + n / GRAIN * 8 * UNIT;
-    }
-
+    DEVICE int column(int grain, int within) const { return GRAINS == 1 ? within * 8 * UNIT : within * Layer::INPUTS + (first + grain) * 8 * UNIT; }
     DEVICE int rows() const { return Depth * Height * Width; }
 
     DEVICE Pixel pixel(int row, int end) const {
-        const Place at = place<Height, Width>(row) + Place{z, y, x, 0};
+        const Place at = place(row) + Place{z, y, x, 0};
         const bool exists = (row < end) & (at.z < images.z.outputs) & (at.y < images.y.outputs) & (at.x < images.x.outputs);
         return {exists ? ((image * images.z.outputs + at.z) * images.y.outputs + at.y) * images.x.outputs + at.x : 0, exists};
     }
@@ -149,54 +145,53 @@ struct PatchLoader {
     DEVICE void locate(int group) {
         corner = images.placed(images.z.start + z * Z::STRIDE, images.y.start + y * Y::STRIDE, images.x.start + x * X::STRIDE);
         corner.offset += image * images.pitch + group * Layer::INPUTS;
-        const Place at = place<Height, Width>(lesser_of<int>(threadIdx.x / 32 * 16 + threadIdx.x % 16, rows() - 1));
+        const Place at = place(lesser_of<int>(threadIdx.x / 32 * 16 + threadIdx.x % 16, rows() - 1));
         own = slot(at.z * Z::STRIDE, at.y * Y::STRIDE, at.x * X::STRIDE) + threadIdx.x % 32 / 16;
-#pragma unroll 1
-        for (unsigned n = threadIdx.x; n < 4 * GRAIN; n += 2 * BlockM) {
-            const Place tap = images.step(2 * n / UNITS_IN_TAP);
-            shared.steps[n / 4].lanes[n % 4] = 2 * n < UNITS ? slot(tap.z, tap.y, tap.x) + 2 * n % UNITS_IN_TAP : 0;
-        }
     }
 
-    DEVICE void start(AsyncCopies) const { load(first / GRAIN), cp_async_commit(); }
+    DEVICE void start(AsyncCopies) const { load(0); }
 
     struct Operand {
+        const Images& images;
         const T (*own)[UNIT];
-        Pack<unsigned, 4> steps;
-        bool is_last;  // of the patch's k-tiles, which may be short
+        int within;
 
+        // The last k-tile of a patch may be short.
         DEVICE void load_a(unsigned (&to)[4], int, int step) const {
-            ldmatrix(to, own + (UNITS_IN_TAP == 8 ? steps.lanes[0] + 2 * step : steps.lanes[step]));
+            const unsigned unit = 8 * within + 2 * step;
+            const Place tap = images.step(unit / UNITS_IN_TAP);
+            if (unit < UNITS) ldmatrix(to, own + slot(tap.z, tap.y, tap.x) + unit % UNITS_IN_TAP);
 #pragma unroll
-            for (unsigned& bits : to) bits = is_last && 8 * (GRAIN - 1) + 2 * step >= UNITS ? 0 : ::operand<T>(bits);
+            for (unsigned& bits : to) bits = unit < UNITS ? ::operand<T>(bits) : 0;
         }
     };
 
-    DEVICE Operand operand(int k_tile, unsigned, NoPrologue) const {
-        const unsigned n = first + k_tile, chunk = CHUNKS > 1 ? n / GRAIN : 0, within = n - chunk * GRAIN;
-        if (within == 0) cp_async_wait<0>(), __syncthreads();
-        return {shared.patches[chunk % 2] + own, shared.steps[within], within == GRAIN - 1};
+    DEVICE void begin(int grain) const {
+        if (Buffers == 1 && grain > 0) __syncthreads(), load(grain);
+        cp_async_wait<0>(), __syncthreads();
+        if (Buffers > 1 && grain + 1 < count) load(grain + 1);
     }
 
-    DEVICE void refill(int k_tile, unsigned, AsyncCopies) const {
-        const unsigned n = first + k_tile;
-        if (CHUNKS > 1 && n % GRAIN == 0 && k_tile + GRAIN < count) load(n / GRAIN + 1);
-    }
+    DEVICE Operand operand(unsigned grain, int within, unsigned, NoPrologue) const { return {images, shared[grain % Buffers] + own, within}; }
+    DEVICE void refill(int, unsigned, AsyncCopies) const {}
 
-    DEVICE void load(unsigned chunk) const {
+    // The block takes whole lines at a time if it can, so that a thread keeps to one column.
+    DEVICE void load(unsigned grain) const {
+        constexpr unsigned MOST = 2 * BlockM / UNITS_IN_TAP, AT_ONCE = MOST < COLUMNS ? MOST : MOST - MOST % COLUMNS;
+        const unsigned mine = threadIdx.x / UNITS_IN_TAP, unit = threadIdx.x % UNITS_IN_TAP;
         AsyncCopies copies;
 #pragma unroll 2
-        for (unsigned n = threadIdx.x; n < PIXELS * UNITS_IN_TAP; n += 2 * BlockM) {
-            const unsigned number = n / UNITS_IN_TAP, unit = n % UNITS_IN_TAP;
-            const Place step = place<LINES, COLUMNS>(number), at = corner + images.placed(step.z, step.y, step.x);
+        for (unsigned n = mine < AT_ONCE ? mine : PIXELS; n < PIXELS; n += AT_ONCE) {
+            const unsigned column = (AT_ONCE % COLUMNS ? n : mine) % COLUMNS, line = n / COLUMNS, plane = PIXELS > LINES * COLUMNS ? line / LINES : 0;
+            const Place at = corner + images.placed(plane, LINES > 1 ? line - plane * LINES : 0, column);
             const bool present = images.z.has(at.z) & images.y.has(at.y) & images.x.has(at.x);
-            images.template copy<false>(copies, 0, shared.patches[chunk % 2][number * PITCH + unit], at.offset + (8 * chunk + unit) * UNIT, present);
+            images.template copy<false>(copies, 0, shared[grain % Buffers][n * PITCH + unit], at.offset + (8 * (first + grain) + unit) * UNIT, present);
         }
+        cp_async_commit();
     }
 
     DEVICE static unsigned slot(unsigned z, unsigned y, unsigned x) { return ((z * LINES + y) * COLUMNS + x) * PITCH; }
 
-    // Gives the coordinates of the n-th pixel of a box.
-    template <unsigned Lines, unsigned Columns>
-    DEVICE static Place place(unsigned n) { return {Index(n / (Lines * Columns)), Index(n / Columns % Lines), Index(n % Columns), 0}; }
+    // Gives the coordinates of the n-th pixel of the box.
+    DEVICE static Place place(unsigned n) { return {Index(n / (Height * Width)), Index(n / Width % Height), Index(n % Width), 0}; }
 };

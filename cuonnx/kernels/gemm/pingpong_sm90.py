@@ -14,6 +14,7 @@ from cuonnx.compiler.target import Target
 from cuonnx.cuda.launch import Code, LaunchDims, TmaDescriptor
 from cuonnx.cuda.problems import GemmPointers, GemmProblem
 from cuonnx.ir.dtypes import DType, computed
+from cuonnx.ir.symbolic.expr import hint
 from cuonnx.ir.tensor import Tensor
 from cuonnx.kernels import mma
 from cuonnx.kernels.gemm.splitk_sm90 import supports, supports_tma
@@ -23,6 +24,9 @@ _NAME = "gemm_pingpong_sm90"
 _BLOCK_M = 128
 _THREADS = 384
 _SHORT_K = 1024
+_MANY_WAVES = 3  # of tiles over the GPU
+_TILE_COST = 16  # in columns, of a tile whose epilogue only stores
+_LEAST_GAIN = 0.05
 _LEAST_BYTES = 512  # along K; a shorter GEMM of bytes is faster as a convolution
 
 
@@ -35,8 +39,8 @@ class Config(NamedTuple):
         return -(-m // (_BLOCK_M * self.cluster)) * -(-n // self.block_n)
 
 
-_DEFAULT = Config(128, 2)
-_CONFIGS = (_DEFAULT, Config(192, 2), Config(128, 1), Config(192, 1))
+_USUAL = Config(128, 2)
+_CONFIGS = (_USUAL, Config(192, 2), Config(128, 1), Config(192, 1))
 
 
 class PingpongGemm:
@@ -52,24 +56,51 @@ class PingpongGemm:
         self._parts = fusion.parts
 
     def is_default(self, m: int) -> bool:
-        """True if it is the best guess. It beats cuBLASLt where much of the work is epilogue."""
-        k = int(self._x.args[0].shape[1])
-        has_much_epilogue = bool(self._fusion.anchor) and k <= _SHORT_K * self._parts
-        is_faster = k >= _LEAST_BYTES if mma.takes_bytes(self._x) else has_much_epilogue
-        return is_faster and self._suits(_DEFAULT, m)
+        """True if it is the best guess.
+
+        It beats cuBLASLt where K is short, so that much of the work is epilogue. If that only
+        stores, the gain is small, and is worth a compilation only to a large first call.
+        """
+        rows, k = self._x.args[0].shape
+        if mma.takes_bytes(self._x):
+            is_faster = int(k) >= _LEAST_BYTES
+        elif self._fusion.anchor:
+            is_faster = int(k) <= _SHORT_K * self._parts
+        else:
+            is_large = self._waves(_USUAL, min(m, hint(rows))) >= _MANY_WAVES
+            is_faster = is_large and _SHORT_K // 2 <= int(k) <= _SHORT_K
+        return is_faster and self._suits(self._configs[0], m)
 
     def precompiled(self) -> list[Code]:
         most = m if isinstance(m := self._x.shape[0], int) else sys.maxsize
-        return [self._code(_DEFAULT)] if self.is_default(most) else []
+        return [self._code(self._configs[0])] if self.is_default(most) else []
 
     def candidates(self, problem: GemmProblem, pointers: GemmPointers) -> list[Candidate]:
         """Lists a candidate for each config that suits `problem`, the default first."""
         launches, target = functools.partial(self._launches, problem, pointers), self._target
         return [
             Candidate(f"{_NAME} {config}", functools.partial(launches, config))
-            for config in (_CONFIGS if supports_tma(problem, target) else ())
+            for config in (self._configs if supports_tma(problem, target) else ())
             if self._suits(config, problem.m)
         ]
+
+    @functools.cached_property
+    def _configs(self) -> list[Config]:
+        """The first is the usual one, unless its last wave is nearly empty in the first call."""
+        m = hint(self._x.shape[0])
+        if self._waves(_USUAL, m) < _MANY_WAVES:
+            return [*_CONFIGS]
+
+        def cost(config: Config) -> float:
+            overhead = 0 if self._fusion.anchor else _TILE_COST
+            handicap = 1 if config == _USUAL else 1 + _LEAST_GAIN
+            return self._waves(config, m) * (config.block_n + overhead) * handicap
+
+        return sorted(_CONFIGS, key=cost)
+
+    def _waves(self, config: Config, m: int) -> int:
+        clusters = max(self._target.sm_count // config.cluster, 1)
+        return -(-config.tiles(m, int(self._x.shape[1])) // clusters)
 
     def _suits(self, config: Config, m: int) -> bool:
         """True if it can compute the result, and would keep at least half of the GPU busy."""

@@ -9,13 +9,13 @@ struct ClusterSplit {
 
 // The blocks leave their results in global memory, and the one that finishes last goes on with all of them.
 // It is for GPUs without clusters. See kernels/splits.py for the sizes.
+template <int Groups>
 struct MemorySplit {
     static constexpr bool IN_CLUSTER = false;
-    static constexpr int GROUPS = 1024;
     unsigned* arrivals;  // of each group of blocks; between launches, all are 0
 
     template <class T>
-    DEVICE T* results() const { return reinterpret_cast<T*>(arrivals + GROUPS); }
+    DEVICE T* results() const { return reinterpret_cast<T*>(arrivals + Groups); }
 
     // Tells all the threads of a block whether the others of its group have stored their results already.
     DEVICE bool is_last(int blocks) const {

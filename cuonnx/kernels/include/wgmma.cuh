@@ -67,6 +67,7 @@ DEVICE UInt64 smem_descriptor(const void* tile, unsigned offset = 0, unsigned to
             : "l"(smem_descriptor(a, a_offset)), "l"(smem_descriptor(b, b_offset)), "n"(int(Adds)));    \
     }
 #define WGMMAS(...)                                                                                     \
+    WGMMA(__VA_ARGS__, 32, "{" FIRST_16 "}, %16, %17, %18", SIXTEEN(0))                                 \
     WGMMA(__VA_ARGS__, 64, "{" FIRST_32 "}, %32, %33, %34", THIRTY_TWO(0))                                   \
     WGMMA(__VA_ARGS__, 96, "{" FIRST_32 "," NEXT_16 "}, %48, %49, %50", THIRTY_TWO(0), SIXTEEN(8)) \
     WGMMA(__VA_ARGS__, 128, "{" FIRST_64 "}, %64, %65, %66", THIRTY_TWO(0), THIRTY_TWO(8))                        \
