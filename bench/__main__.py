@@ -11,14 +11,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench import chart, decoders, jobs, minilm, report, speech, vision
+from bench import chart, decoders, jobs, language, large, minilm, page, speech, vision
 from bench.models import FIXED, NAMES, STARTED
 from bench.workers import Worker, measure_all
 
 ROOT = Path(__file__).parent.parent
 STORE, PAGE = ROOT / "bench/results.json", ROOT / "docs/performance.md"
 PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "onnxruntime-gpu", "torch", "transformers")
-GROUPS = ("torch", "fixed", "start", "minilm", "vision", "speech", "decoding")
+GROUPS = ("torch", "fixed", "start", "minilm", "vision", "speech", "decoding", "large", "language")
 STREAM_JOBS = {"speech": jobs.listening, "sentences": jobs.speaking}
 
 
@@ -28,6 +28,7 @@ def main() -> None:
         "--work", type=Path, default=ROOT / "bench/work", help="where the models are kept"
     )
     parser.add_argument("--skip", nargs="+", default=[], choices=GROUPS)
+    parser.add_argument("--only", nargs="+", default=GROUPS, choices=GROUPS)
     parser.add_argument("--models", nargs="+", default=list(NAMES), choices=NAMES)
     arguments = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -38,24 +39,24 @@ def main() -> None:
         "gpu": jobs.gpu(),
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
     }
+    skip = [group for group in GROUPS if group in arguments.skip or group not in arguments.only]
     with tempfile.TemporaryDirectory() as caches:
         os.environ["CUONNX_CACHE_DIR"] = caches
-        for workers in rounds(arguments.work, Path(caches), arguments.skip, arguments.models):
+        for workers in rounds(arguments.work, Path(caches), skip, arguments.models):
             for name, figures in measure_all(workers):
-                report.record(setting, name, figures, STORE, PAGE)
+                page.record(setting, name, figures, STORE, PAGE)
     chart.draw(json.loads(STORE.read_text()), PAGE.with_suffix(".png"))
 
 
 def rounds(
     work: Path, caches: Path, skip: list[str], models: list[str]
 ) -> Iterator[dict[str, Worker]]:
-    """Yields groups of jobs. torch's end before the others begin, so that all fit in 80 GB."""
+    """Yields groups of jobs. Each ends before the next begins, so that it fits on the GPU."""
     fixed = [] if "fixed" in skip else [v for v in FIXED if v.model in models]
     started = [] if "start" in skip else [v for v in STARTED if v.model in models]
     workers = {"gpu before": Worker(jobs.gpu_rate)} if fixed else {}
     for variant in [] if "torch" in skip else fixed:
-        for batch in jobs.BATCHES:
-            workers[f"torch {variant} {batch}"] = Worker(jobs.torch_fixed, variant, batch, work)
+        workers[f"torch {variant}"] = Worker(jobs.torch_fixed, variant, work)
     builders = {f"build {v}": Worker(jobs.build, v, work) for v in dict.fromkeys(fixed + started)}
     list(measure_all(builders))
     yield workers
@@ -100,6 +101,13 @@ def rounds(
             for engine in ("cuonnx", "onnxruntime"):
                 workers[f"{engine} {name}"] = Worker(jobs.decoding, engine, name, folder)
     yield workers
+
+    if "large" not in skip:
+        from bench import zoo
+
+        yield {f"large {name}": Worker(large.race, name, work) for name in zoo.MODELS}
+    if "language" not in skip:
+        yield {f"language {name}": Worker(language.race, name, work) for name in language.MODELS}
 
 
 if __name__ == "__main__":

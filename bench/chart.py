@@ -1,4 +1,4 @@
-"""Draws the gains at fixed shapes."""
+"""Draws the gain of each row: small models, large models and tokens."""
 
 from __future__ import annotations
 
@@ -7,32 +7,32 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench.jobs import BATCHES
-from bench.models import FIXED, NAMES
-from bench.report import fixed_times
+from bench import gains
 
-PANELS = {  # the peer's time, and ours
-    "run, against onnxruntime's": lambda times: (times.their_run, times.run),
-    "Data on the GPU, against the best peer": lambda times: (times.best_peer, times.gpu),
+PANELS = {  # each with its kinds of gain, by their names in the legend
+    "Small models: run, against onnxruntime's": {f"batch {n}": x for n, x in gains.PLAIN.items()},
+    "Small models on the GPU, against the best peer": {
+        f"batch {n}": x for n, x in gains.ON_GPU.items()
+    },
+    "Large models, against the best peer": {"no warmup": gains.LARGE},
+    "Language models, against onnxruntime": {"a token": gains.TOKENS, "a prompt": gains.PROMPTS},
 }
 
 
 def draw(results: dict, path: Path) -> Figure:
-    figure = Figure((9, 4.6), layout="constrained")
-    rows, height = np.arange(len(FIXED)), 0.8 / len(BATCHES)
-    for axes, (title, pair) in zip(figure.subplots(1, 2, sharey=True), PANELS.items(), strict=True):
-        for n, batch in enumerate(BATCHES):
-            gains = [_gain(*pair(fixed_times(results, variant, batch))) for variant in FIXED]
-            bars = axes.barh(rows - 0.4 + (n + 0.5) * height, gains, height, label=f"batch {batch}")
+    figure, by_kind = Figure((11, 9.5), layout="constrained"), gains.by_kind(results)
+    for axes, (title, kinds) in zip(figure.subplots(2, 2).flat, PANELS.items(), strict=True):
+        height = 0.8 / len(kinds)
+        for n, (label, kind) in enumerate(kinds.items()):
+            found, rows = by_kind[kind], np.arange(len(by_kind[kind]))
+            widths = [gain or np.nan for gain in found.values()]
+            bars = axes.barh(rows - 0.4 + (n + 0.5) * height, widths, height, label=label)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xlabel=f"times as fast, on one {results['gpu']}", xmargin=0.15)
-    axes.set_yticks(rows, [f"{NAMES[variant.model]} {variant.precision}" for variant in FIXED])
-    axes.invert_yaxis()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    figure.savefig(path, dpi=100)
+        axes.set(xlabel=f"times as fast, on one {results['gpu']}", xmargin=0.3)
+        axes.set_title(title, fontsize=10)
+        axes.set_yticks(rows, [*found], fontsize=9)
+        axes.invert_yaxis()
+        axes.legend(loc="center right", fontsize=8)
+    figure.savefig(path, dpi=90)
     return figure
-
-
-def _gain(theirs: float | str, ours: float | str) -> float:
-    return np.nan if isinstance(theirs, str) or isinstance(ours, str) else theirs / ours

@@ -108,12 +108,12 @@ def onnxruntime_fixed(variant: Variant, work: Path):
     return figures
 
 
-def torch_fixed(variant: Variant, batch: int, work: Path):
-    call = engines.torch_compiled(variant, variant.feeds(batch))
-    for _ in range(3):
-        call[0]()
+def torch_fixed(variant: Variant, work: Path):
+    calls = {batch: engines.torch_compiled(variant, variant.feeds(batch)) for batch in BATCHES}
+    for run, _ in [*calls.values()] * 3:
+        run()
     yield
-    return measure(call, variant, batch, work)
+    return {batch: measure(call, variant, batch, work) for batch, call in calls.items()}
 
 
 def first_result(engine: str, variant: Variant, work: Path, cache: Path):

@@ -1,20 +1,17 @@
-"""Decoders with a shared KV cache, beside onnxruntime: `python -m bench.language [1B-4 ...]`."""
+"""Decoders with a shared KV cache, beside onnxruntime."""
 
 from __future__ import annotations
 
 import statistics
-import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-import cuonnx
-from bench import engines, llama, report
+from bench import engines, jobs, llama
 
-MODELS = ("1B-4", "1B-16", "8B-4")  # the size, and the bits of a weight
+MODELS = {"1B, 4 bits": ("1B", 4), "1B, fp16": ("1B", 16), "8B, 4 bits": ("8B", 4)}
 STEPS = 40
 
 
@@ -36,7 +33,9 @@ class Timed(NamedTuple):
     logits: np.ndarray  # after the last step
 
 
-def decode(ort, session, size: llama.Size, setting: Setting, device: str = "cuda") -> Timed:
+def decode(
+    ort, session, size: llama.Size, setting: Setting, device: str = "cuda", steps: int = STEPS
+) -> Timed:
     """Reads a prompt and takes steps on fixed tokens, with each `present` bound to its `past`."""
     batch, prompt, slots = setting
     tokens = np.random.default_rng(0).integers(size.vocabulary, size=(batch, slots))
@@ -76,7 +75,7 @@ def decode(ort, session, size: llama.Size, setting: Setting, device: str = "cuda
     step = timer(
         {"input_ids": ids, "attention_mask": seen}, graph_id=batch * llama.CONTEXT + prompt
     )
-    for n in range(prompt, min(prompt + STEPS, slots)):
+    for n in range(prompt, min(prompt + steps, slots)):
         ids.update_inplace(tokens[:, n : n + 1].copy())
         seen.update_inplace(mask(n + 1))
         times.append(step())
@@ -85,34 +84,23 @@ def decode(ort, session, size: llama.Size, setting: Setting, device: str = "cuda
     )
 
 
-def rows(name: str, path: Path) -> list[list]:
-    size_name, bits = name.split("-")
-    llama.write(path, size := llama.SIZES[size_name], int(bits))
-    results = []
-    for ort in map(engines.library, ("onnxruntime", "cuonnx")):
-        session = engines.open_session(ort, path, enable_cuda_graph=1)
-        results.append([decode(ort, session, size, setting) for setting in SETTINGS])
-        del session
-    return [
-        [name, *setting, *compared(*pair)]
-        for setting, *pair in zip(SETTINGS, *results, strict=True)
-    ]
-
-
-def compared(theirs: Timed, ours: Timed) -> list:
-    error = np.linalg.norm(ours.logits - theirs.logits) / np.linalg.norm(theirs.logits)
-    gain = report.ratio(theirs.token_ms, ours.token_ms) if error < 0.02 else "differs"
-    times = (theirs.token_ms, ours.token_ms, theirs.prompt_ms, ours.prompt_ms)
-    return [*(f"{ms:.2f}" for ms in times), gain, f"{error:.0e}"]
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        table = [x for name in sys.argv[1:] or MODELS for x in rows(name, Path(folder, "m.onnx"))]
-    header = "Model|Batch|Prompt|Cache slots|Token: onnxruntime|cuonnx|Prompt: onnxruntime|cuonnx"
-    print(f"On one {cuonnx.Device().name}, in milliseconds\n")
-    print(report.table(f"{header}|Gain on a token|Difference", table))
-
-
-if __name__ == "__main__":
-    main()
+def race(name: str, folder: Path):
+    """Times both engines in one process. Each pair of times has onnxruntime's first."""
+    size_name, bits = MODELS[name]
+    path = folder / f"llama-{size_name}-{bits}.onnx"
+    libraries = [*map(engines.library, ("onnxruntime", "cuonnx"))]
+    llama.write(path, size := llama.SIZES[size_name], bits)
+    sessions = {ort: engines.open_session(ort, path, enable_cuda_graph=1) for ort in libraries}
+    for setting in SETTINGS:  # This compiles the kernels.
+        decode(libraries[1], sessions[libraries[1]], size, setting, steps=2)
+    yield
+    rows = []
+    for setting in SETTINGS:
+        theirs, ours = (decode(*each, size, setting) for each in sessions.items())
+        times = {
+            "token ms": [theirs.token_ms, ours.token_ms],
+            "prompt ms": [theirs.prompt_ms, ours.prompt_ms],
+            "difference": jobs.relative_error(ours.logits, theirs.logits),
+        }
+        rows.append(setting._asdict() | times)
+    return {"rows": rows}

@@ -18,7 +18,6 @@ def test_a_prompt_and_steps_on_a_shared_cache(bits, gpu, tmp_path):
     ours = language.decode(cuonnx, session, TINY, setting)
     theirs = language.decode(onnxruntime, peer, TINY, setting, "cpu")
     assert_close(ours.logits, theirs.logits, 1e-2)
-    assert "differs" not in language.compared(theirs, ours)
     assert "write_rows" in latest_kernels(session)
 
 

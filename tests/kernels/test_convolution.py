@@ -104,6 +104,48 @@ def test_patches(kind, node, weights, shape, outputs, tile, split_k, monkeypatch
     assert "PatchLoader" in latest_codes(session)[-1].text
 
 
+@pytest.mark.parametrize(
+    ("channels", "outputs", "sides"), [(1040, 16, (45,)), (1008, 16, (45,)), (128, 320, (8, 8))]
+)
+def test_the_default_that_is_fitted_to_a_large_first_call(channels, outputs, sides, monkeypatch):
+    monkeypatch.setattr(tiling, "_MUCH_WORK", 0)
+    monkeypatch.setattr(tiling.Tiling, "microseconds", lambda _, config, __: not config.tile.box)
+    weights = (outputs, channels, *[3] * len(sides))
+    model = layer("float16", f"Conv<pads={[1, 1] * len(sides)}>", weights, channels)
+    session = compare(model, "float16", (1, channels, *sides), (1, outputs, *sides))
+    has_patch = "PatchLoader" in latest_codes(session)[-1].text
+    assert has_patch == (channels < 1024 and target().mma == "wgmma")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_layer_with_a_random_patch(seed, monkeypatch):
+    if target().mma != "wgmma":
+        pytest.skip("needs wgmma")
+    random = np.random.default_rng(seed)
+    rank, kind = random.integers(1, 4), random.choice(["float16", "float"])
+    channels, outputs = int(random.choice([16, 48, 64, 128, 192])), int(random.integers(1, 170))
+    taps, strides = random.integers(2, (9, 6, 4)[rank - 1], rank), random.choice([1, 1, 2], rank)
+    pads, sides = random.integers(0, 2, (2, rank)), random.integers(1, (150, 17, 7)[rank - 1], rank)
+    shape = 2, channels, *map(int, (sides - 1) * strides + taps + 2 - pads.sum(0))
+    sides = sides + 2 // strides
+
+    def any_patch(self):
+        tiles = self._patches(tiling.PATCH_TILES + tiling.TALL_TILES, tiling.hint)
+        return [tiles[seed * 5 % len(tiles)]] if tiles else []
+
+    def microseconds(_, config, __):
+        return not config.tile.box, abs(config.split_k - seed % 3 - 1)
+
+    monkeypatch.setattr(tiling, "_MIN_FILL", 0)
+    monkeypatch.setattr(tiling, "_MIN_REUSE", 0)
+    monkeypatch.setattr(tiling.Tiling, "_large_default", any_patch)
+    monkeypatch.setattr(tiling.Tiling, "microseconds", microseconds)
+    monkeypatch.setattr(ImplicitGemm, "precompiled", lambda self: [])
+    node = f"Conv<pads={pads.ravel().tolist()}, strides={strides.tolist()}>"
+    model = layer(kind, node, (outputs, channels, *taps), channels)
+    compare(model, kind, shape, (2, outputs, *map(int, sides)))
+
+
 def test_a_patch_serves_later_sizes_and_spreads_no_nan(monkeypatch):
     if target().mma != "wgmma":
         pytest.skip("needs wgmma")

@@ -86,6 +86,17 @@ def test_a_convolution_of_one_tap_has_those_candidates_too(monkeypatch):
     )
 
 
+@pytest.mark.parametrize(("rows", "columns", "cluster"), [(384, 512, 1), (512, 384, 2)])
+def test_a_large_first_call_gets_the_config_with_the_fewest_waves(rows, columns, cluster):
+    source = model(EPILOGUES["none"], "float16", 512, columns)
+    session, reference = on_four_sms(source), open_session(source, "numpy")
+    for count in (rows, 200):
+        feeds = feeds_of("float16", count, 512, columns)
+        assert_close(session.run(None, feeds)[0], reference.run(None, feeds)[0], 4e-3)
+        texts = [code.text for code in latest_codes(session) if "pingpong" in code.name]
+        assert [f", {cluster}>(a, weights" in text for text in texts] == [True] * (count == rows)
+
+
 def test_untuned_only_a_large_m_fuses_its_epilogue_and_no_size_compiles_anything():
     source = model(EPILOGUES["gelu"], "float16", 64, 128)
     session, reference = on_four_sms(source), open_session(source, "numpy")

@@ -178,6 +178,7 @@ struct PatchLoader {
     // The block takes whole lines at a time if it can, so that a thread keeps to one column.
     DEVICE void load(unsigned grain) const {
         constexpr unsigned MOST = 2 * BlockM / UNITS_IN_TAP, AT_ONCE = MOST < COLUMNS ? MOST : MOST - MOST % COLUMNS;
+        static_assert(AT_ONCE > 0);
         const unsigned mine = threadIdx.x / UNITS_IN_TAP, unit = threadIdx.x % UNITS_IN_TAP;
         AsyncCopies copies;
 #pragma unroll 2

@@ -24,6 +24,7 @@ _THREADS_OF_AN_SM = ((32, 1024), (64, 768), (128, 512))  # up to each width, wit
 _SPLITS_K = (1, 2, 3, 4, 6, 8)
 _MIN_FILL = 0.7  # of the rows of a patch's tile that are pixels, on average
 _MIN_REUSE = 2  # times that the windows of a tile read each pixel of its patch
+_MAX_PIXEL = 2 << 10  # bytes in a patch; the smallest block loads that many at once
 _MAX_CONFIGS = 6
 _MAX_UNROLLED = 48  # k-tiles
 _NARROW = 32  # channels
@@ -177,7 +178,8 @@ class Tiling:
     def _patches(self, tiles: Iterable[Tile], likely: Capacity) -> list[Tile]:
         """Gives each tile a box, and keeps those for which a patch pays and fits."""
         sizes, windows = tuple(map(likely, self._x.shape[1:-1])), self._op.windows
-        if not (self._has_wgmma and sizes and all(sizes)) or self._pixel_bytes % 32:
+        is_loadable = self._pixel_bytes % 32 == 0 and self._pixel_bytes <= _MAX_PIXEL * self._chunks
+        if not (self._has_wgmma and sizes and all(sizes) and is_loadable):
             return []
         reaches = tuple((window.stride, int(window.span(0))) for window in windows)
         taps, kept = math.prod(window.taps for window in windows), []
