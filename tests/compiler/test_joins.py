@@ -3,14 +3,19 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_close, launches, normal, open_session, parse, spoil_arena
+from cuonnx.compiler.placement import Placed
+from tests.support import assert_close, launches, normal, open_session, parse, plans, spoil_arena
 
 POOL = "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>"
 SIZES = [(2, 8, 6, 4), (1, 8, 2, 10), (3, 8, 4, 4)]
 
 
-def launched(nodes, outputs="y", kind="float", sizes=SIZES):
-    """Checks a graph in which `wN` convolves N channels to 8, and gives its launches."""
+def launched(*graph, **options):
+    return launches(checked(*graph, **options))
+
+
+def checked(nodes, outputs="y", kind="float", sizes=SIZES):
+    """Checks a graph in which `wN` convolves N channels to 8, and gives its session."""
     dtype = {"float": "f4", "float16": "f2"}[kind]
     weights = {f"w{n}": normal((8, n, 1, 1), dtype, n, n**-0.5) for n in range(8, 80, 8)}
     weights |= {"wide": normal((16, 8, 1, 1), dtype, 1, 0.3), "ones": np.ones(8, dtype)}
@@ -23,7 +28,7 @@ def launched(nodes, outputs="y", kind="float", sizes=SIZES):
         for pair in zip(session.run(None, feeds), reference.run(None, feeds), strict=True):
             assert_close(*pair, 2e-5 if kind == "float" else 1e-2)
         spoil_arena(session)
-    return launches(session)
+    return session
 
 
 @pytest.mark.parametrize("second", ["Join(a, b, c)", "Join(ab, c)"])
@@ -46,6 +51,14 @@ def test_one_piece_may_need_a_kernel_and_a_norm_reads_another_in_its_place():
         y = Conv(all, w16)"""
     middle = ["TiledConv", "NormFactors", "Fusion", "TiledConv", "Fusion", "TiledConv"]
     assert launched(nodes) == ["Fusion", *middle, "Fusion"]
+
+
+def test_pointwise_work_that_a_convolution_reads_is_stored_once():
+    nodes = """c = Conv(x, w8) n = InstanceNormalization(c, ones, ones) skip = Relu(n)
+        d = Conv(skip, w8) e = InstanceNormalization(d, ones, ones) all = Join(e, skip)
+        y = Conv(all, w16)"""
+    (plan,) = plans(checked(nodes))
+    assert sum(isinstance(x.op, Placed) for step in plan.launches for x in step.writes) == 2
 
 
 def test_two_buffers_that_begin_alike_each_get_their_copy():

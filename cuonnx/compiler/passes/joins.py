@@ -93,7 +93,12 @@ class _Layout:
         return x not in self._outputs and all(isinstance(op, Sliding | NormFactors) for op in ops)
 
     def _is_free(self, piece: Tensor) -> bool:
-        """True if the epilogue of a convolution or a pool can write the piece anywhere."""
+        """True if the kernel that computes the piece can write it anywhere.
+
+        That is the epilogue of a convolution or a pool, or pointwise work that is stored anyway.
+        """
+        if piece in self._externs and isinstance(piece.op, p.Pointwise | p.Cast):
+            return self._takes_strides(piece)
         pending, reads = [piece] * self._takes_strides(piece), Counter[Tensor]()
         while pending:
             if isinstance((x := pending.pop()).op, Sliding):
