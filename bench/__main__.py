@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 STORE, PAGE = ROOT / "bench/results.json", ROOT / "docs/performance.md"
 PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "onnxruntime-gpu", "torch", "transformers")
 GROUPS = ("torch", "fixed", "start", "minilm", "vision", "speech", "decoding", "large", "language")
+LARGE_AT_ONCE = 8
 STREAM_JOBS = {"speech": jobs.listening, "sentences": jobs.speaking}
 
 
@@ -105,7 +106,9 @@ def rounds(
     if "large" not in skip:
         from bench import zoo
 
-        yield {f"large {name}": Worker(large.race, name, work) for name in zoo.MODELS}
+        for first in range(0, len(zoo.MODELS), LARGE_AT_ONCE):
+            names = [*zoo.MODELS][first : first + LARGE_AT_ONCE]
+            yield {f"large {name}": Worker(large.race, name, work) for name in names}
     if "language" not in skip:
         yield {f"language {name}": Worker(language.race, name, work) for name in language.MODELS}
 

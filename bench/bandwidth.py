@@ -103,10 +103,10 @@ def measure_cases(cases: list[tuple[int, str, bool]]):
         with session:
             for _ in range(2):  # The second call captures.
                 session.run(None, feeds)
-            untuned = _seconds(stage.latest_instance.replay)
+            untuned = _seconds(stage.latest_instance.launches.replay)
             session.warmup(feeds)
             error = max(error, _error(CASES[n], dtype, feeds, *session.run(None, feeds)))
-            both = [moved / untuned, moved / _seconds(stage.latest_instance.replay)]
+            both = [moved / untuned, moved / _seconds(stage.latest_instance.launches.replay)]
         rates[n, dtype, free] = both if error < KINDS[dtype][1] else "wrong"
     return rates
 

@@ -39,6 +39,6 @@ def race(name: str, folder: Path):
         except Exception as error:
             print(f"{name} on {engine}: {error!r:.300}")
             figures[engine] = "failed"
-    torch.cuda.empty_cache()  # All the models are on the GPU at once.
+    torch.cuda.empty_cache()  # Other models are on the GPU too.
     yield
     return figures | {engine: jobs.median_ms(run, 3, 15) for engine, run in calls.items()}

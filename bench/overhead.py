@@ -23,8 +23,11 @@ def calls(*, only_python: bool) -> list:
     if only_python:
         context = session._session_state.dispatcher.context
         backend, batcher = context.backend, context.transfers._batch
-        backend.copy = backend.synchronize = batcher._kernel = lambda *_: None
-        engines.stages(session)[0].latest_instance.replay = lambda _: None
+        launches = engines.stages(session)[0].latest_instance.launches
+        stubbed = [(backend, "copy"), (backend, "synchronize"), (batcher, "_kernel")]
+        for owner, name in [*stubbed, (launches, "replay")]:
+            assert getattr(owner, name), f"there is no {name} to stub out"
+            setattr(owner, name, lambda *_: None)
     return [mode(session, feeds)[0] for mode in (engines.plain_run, engines.cuonnx_on_gpu)]
 
 

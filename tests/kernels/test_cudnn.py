@@ -55,6 +55,16 @@ def test_no_plan_that_converts_inputs_down_is_tried(machine, kind, tf32, tried):
     assert machine.plans_run == tried
 
 
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_bias_of_one_channel_has_no_address_to_give_a_library(taps, monkeypatch):
+    text = "g (float[N,16,H,W] x) => (float[] y) { y = Conv(x, w, b) }"
+    model = parse(text, w=normal((1, 16, taps, taps), scale=0.05), b=np.float32([3]))
+    session, feeds = open_session(model, tf32=True), {"x": normal((2, 16, 5, 6))}
+    (expected,) = open_session(model, "numpy").run(None, feeds)
+    for _ in each_candidate(session, feeds, monkeypatch):
+        assert_close(session.run(None, feeds)[0], expected, 2e-3)
+
+
 def test_pathfinder_loads_cudnn_before_the_frontend_uses_it(machine):
     tune()
     assert machine.loaded == ["cudnn", "the frontend"]

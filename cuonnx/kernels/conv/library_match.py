@@ -9,7 +9,7 @@ from functools import partial
 from cuonnx.compiler.lowered_ops import TiledConv
 from cuonnx.compiler.passes.matching import both_orders
 from cuonnx.compiler.passes.operands import contiguous, laid_out
-from cuonnx.compiler.schedule.fusion import Fusion
+from cuonnx.compiler.schedule.fusion import Fusion, needs_no_load
 from cuonnx.cuda.problems import ConvPointers, ConvProblem
 from cuonnx.cuda.protocol import Backend
 from cuonnx.ir import primitives as p
@@ -50,6 +50,8 @@ class ConvPattern:
 
 def _suits_libraries(anchor: Tensor) -> bool:
     if anchor.dtype == FLOAT64 or anchor.dtype != anchor.args[0].dtype:
+        return False
+    if any(needs_no_load(y.base) for y in anchor.args):  # A bias of one channel is never stored.
         return False
     view, (*sizes, channels) = laid_out(anchor.args[0]), anchor.args[0].shape
     steps = [step for step, size in zip(view.strides, sizes, strict=False) if size != 1]
