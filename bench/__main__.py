@@ -103,14 +103,15 @@ def rounds(
                 workers[f"{engine} {name}"] = Worker(jobs.decoding, engine, name, folder)
     yield workers
 
+    # These write their files anew in each run, so those are not kept.
     if "large" not in skip:
         from bench import zoo
 
         for first in range(0, len(zoo.MODELS), LARGE_AT_ONCE):
             names = [*zoo.MODELS][first : first + LARGE_AT_ONCE]
-            yield {f"large {name}": Worker(large.race, name, work) for name in names}
+            yield {f"large {name}": Worker(large.race, name, caches) for name in names}
     if "language" not in skip:
-        yield {f"language {name}": Worker(language.race, name, work) for name in language.MODELS}
+        yield {f"language {name}": Worker(language.race, name, caches) for name in language.MODELS}
 
 
 if __name__ == "__main__":

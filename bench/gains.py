@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from bench.jobs import BATCHES
+from bench.large import ENGINES
 from bench.models import FIXED, NAMES, Variant
 from bench.report import figure, gain
 
@@ -56,8 +57,8 @@ def group(results: dict, name: str) -> dict[str, dict]:
 
 
 def of_large(figures: dict) -> float | None:
-    peers = (figure(figures, peer) for peer in ("onnxruntime", "torch.compile"))
-    return gain(_best(*peers), figure(figures, "cuonnx"))
+    ours, *peers = (figure(figures, engine) for engine in ENGINES)
+    return gain(_best(*peers), ours)
 
 
 def of_language(row: dict, part: str) -> float | None:

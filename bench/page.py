@@ -9,10 +9,11 @@ from statistics import geometric_mean
 
 from bench import decoders, gains, vision
 from bench.jobs import BATCHES, STREAMS
+from bench.large import ENGINES
 from bench.models import FIXED, NAMES, STARTED
 from bench.report import bold, figure, ratio, table
 
-_LARGE = ("type", "shape", "cuonnx", "onnxruntime", "torch.compile")
+_LARGE = ("type", "shape", *ENGINES)
 _LANGUAGE = ("token ms", "prompt ms")
 _DECODING = {
     "opening the file, s": "opening s",

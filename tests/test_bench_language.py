@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 
 import cuonnx
-from bench import language, llama
+from bench import gains, jobs, language, llama
 from tests.support import assert_close, latest_kernels, open_session, plans
 
 TINY = llama.Size(2, 64, 4, 2, 16, 128, vocabulary=96)
@@ -18,6 +18,7 @@ def test_a_prompt_and_steps_on_a_shared_cache(bits, gpu, tmp_path):
     ours = language.decode(cuonnx, session, TINY, setting)
     theirs = language.decode(onnxruntime, peer, TINY, setting, "cpu")
     assert_close(ours.logits, theirs.logits, 1e-2)
+    assert jobs.relative_error(ours.logits, theirs.logits) < gains.MAX_DIFFERENCE
     assert "write_rows" in latest_kernels(session)
 
 
